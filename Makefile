@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-NATIVE := $(wildcard vmmem/native/*/*.[ch]*) vmmem/native/exports.map CMakeLists.txt
+NATIVE := $(wildcard vmmem/native/*/*.[ch]*) vmmem/native/exports.map vmmem/native/layers.txt CMakeLists.txt
 C_SOURCES := $(shell find vmmem tests examples benchmarks -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
 .PHONY: demo test test-peers test-sanitizers test-numpy test-wheel soak fuzz test-gpu cuda-sim
@@ -41,7 +41,7 @@ FUZZ_SECONDS ?= 120
 fuzz: build $(VENV)/has-fuzz
 	for target in dtype device dlpack csv; do \
 		mkdir -p build/fuzz/$$target && \
-		$(BIN)/python tests/fuzz_targets.py $$target build/fuzz/$$target -max_len=40 \
+		PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_targets.py $$target build/fuzz/$$target -max_len=40 \
 			-max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ || exit; \
 	done
 

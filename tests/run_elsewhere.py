@@ -21,23 +21,33 @@ WORK = ROOT / "build/elsewhere"
 PYTHONS = ("3.11", "3.12", "3.13")
 
 # These build or drive native programs, and so do not depend on the Python or the extension.
-NATIVE = ["test_packaging.py", "test_faults.py", "test_concurrency.py", "cuda/test_native.py"]
+NATIVE = [
+    "release/test_packaging.py",
+    "native/test_faults.py",
+    "allocators/test_concurrency.py",
+    "cuda/test_native.py",
+]
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
 NOT_UNDER_ASAN = [
-    *("test_environments.py", "test_c_api.py", "test_debug_mode.py", "test_gpt2.py"),
-    "test_field_reports.py::test_a_refusal_by_the_backend_is_survived",
-    "test_field_reports.py::test_repeated_expressions_stop_faulting",
-    "test_pool.py::test_a_warm_pool_takes_nothing_from_the_system",
-    "test_pool.py::test_dead_pools_leave_no_mappings_behind",
+    *(
+        "allocators/test_environments.py",
+        "native/test_c_api.py",
+        "allocators/test_debug_mode.py",
+        "examples/test_gpt2.py",
+    ),
+    "allocators/test_field_reports.py::test_a_refusal_by_the_backend_is_survived",
+    "allocators/test_field_reports.py::test_repeated_expressions_stop_faulting",
+    "allocators/test_pool.py::test_a_warm_pool_takes_nothing_from_the_system",
+    "allocators/test_pool.py::test_dead_pools_leave_no_mappings_behind",
     "cuda/test_random.py::test_the_random_test_fails_if_the_pool_ignores_its_events",
     "cuda/test_simulator.py::test_a_whole_process_fails",
 ]
 SLOW = [
-    "test_planning.py",
-    "test_model.py",
+    "planning/test_planning.py",
+    "allocators/test_model.py",
     "cuda/test_random.py",
     "cuda/test_devices.py",
-    "test_c_api.py",
+    "native/test_c_api.py",
 ]
 
 

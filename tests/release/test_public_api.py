@@ -81,7 +81,8 @@ def present_api():
 
 def test_the_public_api_is_what_was_promised():
     pinned = (TESTS / "data/public-api.txt").read_text()
-    assert run(sys.executable, __file__).stdout.splitlines() == pinned.splitlines()
+    present = run(sys.executable, __file__, env={"PYTHONPATH": str(TESTS)}).stdout
+    assert present.splitlines() == pinned.splitlines()
 
 
 def test_subpackages_need_no_import_and_load_on_first_use():
