@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(vmmem VERSION ${version} LANGUAGES C)
 
 set(VMMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+option(VMMEM_ASSERTIONS "Check internal contracts at run time; sanitizer builds always do" OFF)
 option(VMMEM_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SIZEOF_VOID_P EQUAL 8)
@@ -19,6 +20,9 @@ set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 add_compile_options(-Wall -Wextra $<$<BOOL:${VMMEM_WERROR}>:-Werror>)
 
+if(VMMEM_ASSERTIONS OR VMMEM_SANITIZE)
+  add_compile_definitions(VMMEM_ASSERTIONS)
+endif()
 if(VMMEM_SANITIZE)
   add_compile_options(-fsanitize=${VMMEM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
   add_link_options(-fsanitize=${VMMEM_SANITIZE})
@@ -45,9 +49,10 @@ else()
 endif()
 
 set(native ${PROJECT_SOURCE_DIR}/vmmem/native)
-file(GLOB library_sources CONFIGURE_DEPENDS
-  ${native}/support/*.c ${native}/backends/*.c ${native}/ranges/*.c
-  ${native}/allocators/*.c ${native}/manager/*.c)
+file(STRINGS ${native}/layers.txt layers REGEX "^[a-z]")
+string(REPLACE " " ";" layers "${layers}")
+list(TRANSFORM layers REPLACE "(.+)" "${native}/\\1/*.c")
+file(GLOB library_sources CONFIGURE_DEPENDS ${layers})
 file(STRINGS ${native}/include/vmmem.h abi_line REGEX "define VMMEM_ABI_VERSION")
 string(REGEX MATCH "[0-9]+" abi_version "${abi_line}")
 

@@ -150,11 +150,17 @@ def run_python(code, env=None):
     return result.stdout
 
 
+def layers():
+    """The library's folders, as one list for each level, from the lowest."""
+    lines = (ROOT / "vmmem/native/layers.txt").read_text().splitlines()
+    return [line.split() for line in lines if line and not line.startswith("#")]
+
+
 def library_sources(native=ROOT / "vmmem/native"):
     """The flags and files that build the library's code into something else."""
-    others = "extension", "hooks", "planner"
-    files = [file for file in sorted(native.glob("*/*.c")) if file.parent.name not in others]
-    return [f"-I{native}", '-DVMMEM_VERSION="0"', *files]
+    folders = [folder for level in layers() for folder in level]
+    files = [file for folder in folders for file in sorted((native / folder).glob("*.c"))]
+    return [f"-I{native}", '-DVMMEM_VERSION="0"', "-DVMMEM_ASSERTIONS", *files]
 
 
 def compile_c(source, output, *flags, link=True):
