@@ -99,3 +99,16 @@ def test_a_c_program_needs_no_rebuild(tmp_path, bug, words):
     program = compile_c("stray_access.c", tmp_path / "program")
     assert words in run(program, bug, 4096, env={"VMMEM_DEBUG": "1"}).stderr
     assert run(program, bug, 100).stderr == ""
+
+
+def test_no_report_lands_in_a_file_that_took_the_place_of_stderr(debug, tmp_path):
+    data = tmp_path / "data"
+    debug(f"""
+        os.close(2)
+        assert os.open({str(data)!r}, os.O_WRONLY | os.O_CREAT) == 2
+        x = vmmem.empty(8, "uint8")
+        ctypes.memset(x.data_ptr, 0, 9)
+        del x
+        leaked = vmmem.PooledAllocator("cpu").alloc(1000)
+    """)
+    assert data.read_text() == ""

@@ -1,10 +1,11 @@
 """The pool in processes and on kernels that are less than ideal."""
 
 import os
+import re
 import resource
 
 import pytest
-from support import compile_c, run_python
+from support import command, compile_c, run_python
 
 FRAGMENT = """
 pool = vmmem.PooledAllocator("cpu")
@@ -25,7 +26,7 @@ def failing_mremap(tmp_path_factory):
     return str(compile_c("failing_mremap.c", output, "-shared", "-fPIC", link=False))
 
 
-@pytest.mark.parametrize("failure", ["unsupported", "refused", "unmaps", "stranger"])
+@pytest.mark.parametrize("failure", ["unsupported", "refused", "unmaps", "stranger", "elsewhere"])
 def test_when_moving_fails_pages_are_swapped_instead(failing_mremap, failure):
     epilogue = """
 assert pool.stats().page_moves == pool.compact() == 0
@@ -38,6 +39,33 @@ assert bool(stranger) == (os.environ["MREMAP_FAILURE"] == "stranger")
 assert not stranger or holds(bytes_at(stranger, PAGE), 0x5A)
 """
     run_python(FRAGMENT + epilogue, {"LD_PRELOAD": failing_mremap, "MREMAP_FAILURE": failure})
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [("elsewhere", "replaces mremap"), ("unsupported", "replaces mremap"), ("refused", "failed")],
+)
+def test_the_summary_and_info_say_why_moving_is_off(failing_mremap, failure, reason):
+    env = {"LD_PRELOAD": failing_mremap, "MREMAP_FAILURE": failure}
+    summary = run_python(FRAGMENT + "print(pool.summary())", env)
+    assert re.search(f"page moving is off: .*{reason}", summary)
+    info = command("info", env=os.environ | env).stdout
+    assert re.search(f"page moving +not available .*{reason}", info)
+
+
+def test_the_summary_is_silent_while_pages_move():
+    run_python(FRAGMENT + "assert pool.stats().page_moves and 'moving' not in pool.summary()")
+
+
+def test_memory_that_moved_to_the_wrong_address_is_freed(failing_mremap):
+    program = """
+pool = vmmem.PooledAllocator("cpu")
+kept = [filled(pool, 4 * MIB, 9) for _ in range(16)][1::2]
+large = pool.empty(32 * MIB, "uint8")
+stray = ctypes.c_void_p.in_dll(libc, "stray").value
+assert stray and resident_bytes(stray, PAGE) < PAGE
+"""
+    run_python(program, {"LD_PRELOAD": failing_mremap, "MREMAP_FAILURE": "elsewhere"})
 
 
 def test_a_kernel_that_cannot_move_across_two_mappings(failing_mremap):
@@ -85,6 +113,7 @@ start = process_bytes("VmRSS")
 assert start < 2 * GIB
 """
     epilogue = """
+assert "moving is off: the memory is locked" in pool.summary()
 assert all("lo" in flags_at(array.data_ptr) for array in kept)
 assert process_bytes("VmRSS") - start < 90 * MIB
 pool.release()

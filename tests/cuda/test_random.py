@@ -40,7 +40,7 @@ def test_threads_share_streams_and_one_tight_pool(gpu_allocator):
 @pytest.mark.sim
 def test_the_random_test_fails_if_the_pool_ignores_its_events(tmp_path):
     native = shutil.copytree(ROOT / "vmmem/native", tmp_path / "native")
-    source = native / "allocators/lanes.c"
+    source = native / "streams/pending.c"
     honest, hasty = "*reached = status == VMMEM_OK && *reached;", "*reached = true;"
     assert honest in source.read_text()
     source.write_text(source.read_text().replace(honest, hasty))

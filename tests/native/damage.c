@@ -1,7 +1,7 @@
 /* check() notices each kind of damage. This is linked with the library's own code, to reach it. */
-#include "allocators/lanes.h"
-#include "allocators/pool.h"
 #include "expect.h"
+#include "pool/pool.h"
+#include "streams/stream_layer.h"
 
 static vmmem_allocator *allocator;
 static int kinds;
@@ -30,9 +30,9 @@ static void damage_a_pool(void) {
     vmmem_raw_free(freed);
     OK(vmmem_allocator_check(allocator));
 
-    struct pool *pool = as_pool(allocator);
-    struct extent *extent = address_map_get(pool->map, (uintptr_t)large);
-    struct span *block = container_of(extent, struct span, extent), *hole = block->left;
+    struct pool *pool = as_pool(allocator->innermost);
+    struct map_entry *entry = address_map_get(pool->map, (uintptr_t)large);
+    struct span *block = container_of(entry, struct span, entry), *hole = block->left;
     struct range *range = block->range;
     struct slab *slab = as_slab(address_map_get(pool->map, (uintptr_t)small));
     struct heap *heap = heap_of(hole);
@@ -41,7 +41,7 @@ static void damage_a_pool(void) {
     DAMAGE(block->requested, block->requested - 1);
     DAMAGE(block->kind, SPAN_FREE);
     DAMAGE(block->left, NULL);
-    DAMAGE(block->extent.owner, NULL);
+    DAMAGE(block->entry.owner, NULL);
     DAMAGE(hole->bin, hole->bin + 1);
     DAMAGE(hole->link.prev, &hole->link);
     DAMAGE(heap->occupied_levels, 0);
@@ -54,19 +54,19 @@ static void damage_a_pool(void) {
     DAMAGE(range->pages[9].state, PAGE_RESIDENT);
     DAMAGE(pool->pages.idle, 0);
     DAMAGE(pool->pages.resident, pool->pages.resident - 1);
-    DAMAGE(pool->commons.idle.pages, 0);
+    DAMAGE(pool->shared.idle.pages, 0);
     DAMAGE(pool->placed_bytes, 0);
     DAMAGE(pool->class_bytes[slab->size_class], 0);
     DAMAGE(slab->taken, slab->taken - 1);
     DAMAGE(slab->first_free, 0);
-    DAMAGE(slab->states[0], SLOT_HELD);
+    DAMAGE(slab->states[0], SLOT_CACHED);
     DAMAGE(slab->states[slab->slots - 1], SLOT_FREE);
-    DAMAGE(slab->home, NULL);
-    DAMAGE(allocator->stats.live_bytes, 0);
-    DAMAGE(allocator->stats.frees, 0);
+    DAMAGE(slab->lists, NULL);
+    DAMAGE(allocator->innermost->stats.live_bytes, 0);
+    DAMAGE(allocator->innermost->stats.frees, 0);
     DAMAGE(allocator->limit, MIB);
     if (pool_uses_caches(pool)) {
-        struct bin *bin = &current_cache->bins[slab->size_class];
+        struct cache_bin *bin = &current_cache->bins[slab->size_class];
         DAMAGE(bin->top, bin->top - 1);
         DAMAGE(bin->bottom->ptr, small);
         DAMAGE(current_cache->room, 0);
@@ -76,13 +76,13 @@ static void damage_a_pool(void) {
 static void damage_a_naive_allocator_with_streams(void) {
     OK(vmmem_allocator_create((vmmem_device){VMMEM_CUDA, 0}, VMMEM_NAIVE, &allocator));
     take(100);
-    struct tracker *tracker = allocator->tracker;
-    struct tracked *block = list_first(&tracker->live.blocks, struct tracked, place.link);
-    DAMAGE(allocator->stats.reserved_bytes, 0);
-    DAMAGE(allocator->stats.allocs, 2);
-    DAMAGE(tracker->stats.live_bytes, 0);
-    DAMAGE(block->place.start, block->place.start + 8);
-    DAMAGE(block->home->references, 0);
+    struct stream_layer *streams = as_stream_layer(allocator->innermost->outer);
+    struct tracked_block *block = list_first(&streams->live.nodes, struct tracked_block, node.link);
+    DAMAGE(allocator->innermost->stats.reserved_bytes, 0);
+    DAMAGE(allocator->innermost->stats.allocs, 2);
+    DAMAGE(streams->layer.stats.live_bytes, 0);
+    DAMAGE(block->node.start, block->node.start + 8);
+    DAMAGE(block->allocation_stream->references, 0);
 }
 
 int main(void) {

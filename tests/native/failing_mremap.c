@@ -1,4 +1,4 @@
-/* Preloaded, this makes page moves fail in the ways that kernels do. */
+/* Preloaded, this makes page moves fail in the ways that kernels, and hooks on mremap, do. */
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,6 +10,8 @@
 
 /* What another thread mapped in the hole that a failed move left. */
 void *stranger;
+/* Where a move went instead of its destination. */
+void *stray;
 int refusals;
 
 static int is_one_mapping(char *start, size_t size) {
@@ -33,6 +35,11 @@ void *mremap(void *from, size_t old_size, size_t size, int flags, ...) {
         return (void *)syscall(SYS_mremap, from, old_size, size, flags, to);
 
     refusals++;
+    if (strcmp(mode, "elsewhere") ==
+        0) { /* as if some other value were taken for the destination */
+        stray = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        return (void *)syscall(SYS_mremap, from, old_size, size, flags, stray);
+    }
     if (across || strcmp(mode, "unmaps") == 0 || strcmp(mode, "stranger") == 0)
         munmap(to, size);
     if (strcmp(mode, "stranger") == 0) {

@@ -223,9 +223,10 @@ static int trial(const char *call, long nth) {
     run_workload();
     expect_recovery();
     EXPECT(heap_blocks == blocks_before);
-    /* A failed move retires its destination's address, and a failed madvise an idle run's. */
-    bool may_retire = refused_moves || strcmp(call, "madvise") == 0;
-    EXPECT(mapped_but_for_leaves() <= (may_retire ? 32 * (long)MIB : 0));
+    /* A failed move may lose the addresses of its destination, and a failed madvise those of idle
+     * pages. */
+    bool may_lose_addresses = refused_moves || strcmp(call, "madvise") == 0;
+    EXPECT(mapped_but_for_leaves() <= (may_lose_addresses ? 32 * (long)MIB : 0));
     return failed_any ? 0 : NOT_REACHED;
 }
 

@@ -14,7 +14,10 @@ HEADER = Path(vmmem.include_dir()) / "vmmem.h"
 CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
-@pytest.mark.parametrize("program", ["api.c", "stream_stress.c", "backend.c", "containers.cpp"])
+@pytest.mark.parametrize(
+    "program",
+    ["api.c", "stream_stress.c", "backend.c", "defaults.c", "tight_limits.c", "containers.cpp"],
+)
 def test_native_program(tmp_path, program):
     assert run(compile_c(program, tmp_path / "program")).stderr == ""
 

@@ -22,12 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It takes none."""
 
 
-def _moves_pages() -> bool:
+def _page_moving() -> str:
     pool = vmmem.PooledAllocator("cpu")
-    hole, _fence = pool.storage(16 * _MIB), pool.storage(2 * _MIB)
-    del hole
+    # The second block keeps the freed one's hole from growing, so the third cannot use it.
+    freed, _neighbour = pool.storage(16 * _MIB), pool.storage(2 * _MIB)
+    del freed
     pool.storage(32 * _MIB)
-    return pool.stats().page_moves > 0
+    if pool.stats().page_moves:
+        return "available"
+    reason = re.search("page moving is off: (.*)", pool.summary())
+    return f"not available ({reason[1]})" if reason else "not available"
 
 
 def _huge_kib() -> int:
@@ -35,10 +39,10 @@ def _huge_kib() -> int:
     return int(found[1]) if found else 0
 
 
-def _gets_huge_pages() -> bool:
+def _huge_pages() -> str:
     before, array = _huge_kib(), vmmem.PooledAllocator("cpu").empty(8 * _MIB, "uint8")
     np.asarray(array).fill(1)
-    return _huge_kib() > before
+    return "available" if _huge_kib() > before else "not available"
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -61,9 +65,9 @@ def _facts() -> Iterator[tuple[str, str]]:
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     yield from sorted(item for item in installed.items() if _HOSTS.fullmatch(item[0] or ""))
     yield from _devices()
-    for name, probe in ("page moving", _moves_pages), ("huge pages", _gets_huge_pages):
+    for name, probe in ("page moving", _page_moving), ("huge pages", _huge_pages):
         try:
-            yield name, "available" if probe() else "not available"
+            yield name, probe()
         except (OSError, MemoryError) as error:
             yield name, f"unknown ({error})"
 

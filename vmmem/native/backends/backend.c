@@ -35,12 +35,24 @@ vmmem_status backend_for_device(vmmem_device device, struct backend **backend) {
     }
 }
 
+vmmem_status backend_fail_no_streams(const struct backend *backend, const void *stream) {
+    bool lacks_only_events = backend->properties.accepts_any_stream;
+    return fail(VMMEM_INVALID_ARGUMENT, "stream is %p, but device %s has no streams%s", stream,
+                device_name(backend->device).text,
+                lacks_only_events ? " to track: its backend has no events" : "");
+}
+
+vmmem_status backend_fail_overlap(const void *raw) {
+    return fail(VMMEM_DEVICE_ERROR,
+                "the backend gave %p, which overlaps memory that it has not been given back", raw);
+}
+
 vmmem_status backend_take(struct backend *backend, size_t nbytes, size_t alignment, void *stream,
                           struct chunk *chunk, uintptr_t *start) {
+    ASSERT(nbytes && is_power_of_two(alignment));
     size_t ignored = load_relaxed(&backend->ignored_alignment);
     for (size_t padding = ignored && alignment >= ignored ? alignment : 0;; padding = alignment) {
-        /* With events, memory goes back after its work has ended, when the stream may be gone. */
-        *chunk = (struct chunk){NULL, nbytes + padding, backend->streams ? NULL : stream};
+        *chunk = (struct chunk){.raw_bytes = nbytes + padding};
         TRY(backend->alloc(backend, chunk->raw_bytes, alignment, stream, &chunk->raw));
         *start = align_up((uintptr_t)chunk->raw, alignment);
         if (padding || *start == (uintptr_t)chunk->raw)

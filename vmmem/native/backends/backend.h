@@ -4,14 +4,16 @@
 #include "support/base.h"
 #include "vmmem.h"
 
-/* One word for each page address, kept by the pool for the backend. It starts as 0. While it is
- * not 0 the backend holds something there, and `discard` is called even if the page is absent. */
+/* The pool keeps one word for each page on the backend's behalf, such as the handle of the memory
+ * that is mapped there. It starts as 0. While it is not 0 the backend still holds something at that
+ * address, so the pool calls `discard` there before it frees the range, even if the page is absent.
+ */
 typedef uint64_t page_tag;
 
-enum page_result {
-    PAGE_DONE,
-    PAGE_REFUSED, /* nothing changed */
-    PAGE_LOST,    /* the (destination) addresses must never be touched again */
+enum paging_result {
+    PAGING_DONE,
+    PAGING_REFUSED, /* nothing changed */
+    PAGING_LOST,    /* the (destination) addresses must never be touched again */
 };
 
 struct backend;
@@ -19,23 +21,27 @@ struct backend;
 /* Virtual memory: addresses and the pages behind them, managed apart.
  * Addresses and sizes are multiples of the page size. */
 struct paging_ops {
-    /* Reserves between `needed` and `*size` bytes of addresses, and stores how many. */
-    vmmem_status (*reserve)(struct backend *, size_t needed, size_t *size, uintptr_t *base);
-    void (*unreserve)(struct backend *, uintptr_t base, size_t size);
+    /* Gets between `needed` and `*size` bytes of addresses, and stores how many. */
+    vmmem_status (*alloc_addresses)(struct backend *, size_t needed, size_t *size, uintptr_t *base);
+    void (*free_addresses)(struct backend *, uintptr_t base, size_t size);
     /* Puts new memory behind absent pages: all of them, or none. */
     vmmem_status (*commit)(struct backend *, uintptr_t address, size_t pages, page_tag *tags);
-    enum page_result (*discard)(struct backend *, uintptr_t address, size_t pages, page_tag *tags);
+    enum paging_result (*discard)(struct backend *, uintptr_t address, size_t pages,
+                                  page_tag *tags);
     /* Moves one page's memory to an absent page. */
-    enum page_result (*move)(struct backend *, uintptr_t from, page_tag *from_tag, uintptr_t to,
-                             page_tag *to_tag);
+    enum paging_result (*move)(struct backend *, uintptr_t from, page_tag *from_tag, uintptr_t to,
+                               page_tag *to_tag);
+    /* Why moves are being refused, as static text for people, or NULL. May itself be NULL. */
+    const char *(*why_no_moves)(void);
 };
 
 struct stream {
     void *handle;
-    uint64_t id;    /* the same for the same stream, but equal to `alias` if it was capturing */
-    uint64_t alias; /* made from the handle, so a later stream may have the same */
-    int device;     /* the id of the stream's device */
-    bool immortal;  /* its handle is valid for ever, on any thread */
+    /* A handle may be recycled for a new stream, but an id never is. A stream that is capturing
+     * cannot be asked for its id, so it goes by its alias, which is made from the handle. */
+    uint64_t id, alias;
+    int device;        /* the id of the stream's device */
+    bool always_valid; /* The handle can never be destroyed, and means the same on any thread. */
 };
 
 /* For two streams whose handles are both still valid. */
@@ -45,10 +51,11 @@ static inline bool same_stream(const struct stream *a, const struct stream *b) {
 
 enum { ANY_DEVICE = -1 };
 
-enum mark_result {
-    MARK_RECORDED,
-    MARK_FINISHED, /* there is no event, and no work left either */
-    MARK_WITHHELD, /* the stream is capturing, or it failed: its work cannot be waited for */
+enum record_result {
+    RECORD_DONE,
+    RECORD_NOT_NEEDED, /* There is no event, but the stream has finished its work. */
+    RECORD_CAPTURING,  /* An event would become part of the graph that the stream is capturing. */
+    RECORD_FAILED,
 };
 
 /* Streams and events. None of these is called with a lock held. */
@@ -58,16 +65,48 @@ struct stream_ops {
     /* Fails unless the stream is of the device that it names. Called once for each stream. */
     vmmem_status (*verify)(struct backend *, const struct stream *);
     /* Makes an event that follows the stream's work so far. */
-    enum mark_result (*mark)(struct backend *, const struct stream *, void **event);
-    vmmem_status (*poll)(struct backend *, void *event, bool wait, bool *done);
-    void (*drop)(struct backend *, void *event);
+    enum record_result (*record_event)(struct backend *, const struct stream *, void **event);
+    vmmem_status (*poll_event)(struct backend *, void *event, bool wait, bool *done);
+    void (*destroy_event)(struct backend *, void *event);
+    /* Whether record_event may be given a handle after the last block that used it was freed. */
+    bool accepts_old_handles;
 };
 
-/* Running out is reported as a bare VMMEM_OUT_OF_MEMORY, which the allocator retries and
- * describes. Any other failure comes with its message. Only `paging` is called under a lock. */
+/* What is true of a backend's memory. The allocators choose their policies from these. */
+struct backend_properties {
+    /* Newly committed pages read as zero, and the host can clear the other pages itself. */
+    bool fresh_pages_are_zero;
+    /* Moving a page costs less than taking a new one, and never waits for a device. */
+    bool moves_are_cheap;
+    /* It is private memory of the process, which a forked child shares until either writes. */
+    bool copied_on_fork;
+    /* No other backend gives the same addresses, so its pools can share one address map. */
+    bool unique_addresses;
+    /* It is the CPU's memory, which no device reaches by itself. */
+    bool host_only;
+    /* The host may write to a new block at once, without waiting for any stream. */
+    bool host_can_fill;
+    /* The memory is still mapped while the process exits. */
+    bool readable_at_exit;
+
+    /* Only work on streams touches the memory, and a stream's id proves that it is the same stream.
+     * A stream may therefore reuse what it freed without waiting. */
+    bool stream_ordered;
+    /* A NULL stream means the device's default stream, rather than no stream. */
+    bool has_default_stream;
+    /* Streams of any device may use the memory. */
+    bool serves_every_device;
+    /* Without events, it still takes a stream in `alloc` and `free`. */
+    bool accepts_any_stream;
+};
+
+/* A backend reports running out as VMMEM_OUT_OF_MEMORY with no message; the manager retries, and
+ * then writes one. Any other failure comes with its message. Only the functions of `paging` are
+ * called with an allocator's lock held. */
 struct backend {
     vmmem_device device;
-    /* The alignment is a wish; see backend_take. */
+    struct backend_properties properties;
+    /* It may ignore the alignment; see backend_take. */
     vmmem_status (*alloc)(struct backend *, size_t nbytes, size_t alignment, void *stream,
                           void **ptr);
     void (*free)(struct backend *, void *ptr, size_t nbytes, void *stream);
@@ -84,10 +123,6 @@ struct backend {
     const struct stream_ops *streams; /* may be NULL */
     size_t page_size;
     size_t min_alignment;
-    /* Work on a stream is all that touches the memory, so that stream may reuse it at once. */
-    bool stream_ordered;
-    /* A user's: its addresses may clash with any others, and it is handed any stream. */
-    bool custom;
     atomic_size_t ignored_alignment; /* the lowest that `alloc` was seen to ignore, or 0 */
 
     /* Only a backend with a `destroy` counts references; the others live as long as the process. */
@@ -106,11 +141,27 @@ static inline void backend_unref(struct backend *backend) {
         backend->destroy(backend);
 }
 
-/* One call's worth of a backend's memory. */
+/* The device whose streams may use the backend's memory, or ANY_DEVICE. */
+static inline int backend_stream_device(const struct backend *backend) {
+    return backend->properties.serves_every_device ? ANY_DEVICE : backend->device.id;
+}
+
+vmmem_status backend_fail_no_streams(const struct backend *backend, const void *stream);
+
+/* Fails if a stream is named where there are none. */
+static inline vmmem_status backend_check_stream(const struct backend *backend, const void *stream) {
+    bool valid = likely(!stream) || backend->streams || backend->properties.accepts_any_stream;
+    return valid ? VMMEM_OK : backend_fail_no_streams(backend, stream);
+}
+
+/* For memory that the backend returned although the allocator still has it from an earlier call. */
+vmmem_status backend_fail_overlap(const void *raw);
+
+/* What one call to `alloc` returned, and what to pass to `free`. */
 struct chunk {
     void *raw;
     size_t raw_bytes;
-    void *stream;
+    void *stream; /* NULL unless the caller of backend_take sets it */
 };
 
 /* Allocates at `*start`, with padding if the backend does not honour the alignment. */
@@ -122,9 +173,9 @@ static inline void backend_give_back(struct backend *backend, const struct chunk
 }
 
 /* A backend call that was decided on under a lock, to be made once that is released. */
-struct chore {
-    struct chore *next;
-    void (*run)(struct backend *, struct chore *);
+struct deferred_call {
+    struct deferred_call *next;
+    void (*run)(struct backend *, struct deferred_call *);
 };
 
 /* Each gives a new reference. */

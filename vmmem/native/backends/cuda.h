@@ -57,7 +57,8 @@ static inline bool cuda_undone(cu_result result) {
     return result == CU_OK || result == CU_DEINITIALIZED;
 }
 
-/* A call that undoes something has no one to report to, so it gets a second try instead. */
+/* For a call that frees or undoes something. Its caller cannot report a failure, so it is tried
+ * twice instead. */
 #define CU_UNDO(function, ...)                                                                     \
     (cuda_undone(driver.function(__VA_ARGS__)) || cuda_undone(driver.function(__VA_ARGS__)))
 

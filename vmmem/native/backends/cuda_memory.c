@@ -5,9 +5,10 @@
 #define DEVICE_PAGE (2 * MIB)
 
 enum {
-    /* Holes make a pool span more addresses than memory. Each busy stream has ranges of its own,
-     * so they stop growing at this multiple of the device's size. */
+    /* A pool needs more addresses than memory, because of its holes. But each busy stream has
+     * ranges of its own, so one range is kept to this multiple of the device's size. */
     ADDRESSES_PER_BYTE = 2,
+    /* If the driver refuses a range, one this many times smaller is tried. */
     SHRINK_FACTOR = 8,
 };
 
@@ -51,8 +52,8 @@ static size_t device_capacity(struct backend *self) { return device_of(self)->to
 
 /* ---- Virtual memory ---- */
 
-static vmmem_status device_reserve(struct backend *self, size_t needed, size_t *size,
-                                   uintptr_t *base) {
+static vmmem_status device_alloc_addresses(struct backend *self, size_t needed, size_t *size,
+                                           uintptr_t *base) {
     struct cuda_scope scope;
     TRY(cuda_enter(self->device.id, &scope));
     cu_u64 address = 0;
@@ -67,7 +68,7 @@ static vmmem_status device_reserve(struct backend *self, size_t needed, size_t *
     return cuda_leave(&scope, status);
 }
 
-static void device_unreserve(struct backend *self, uintptr_t base, size_t size) {
+static void device_free_addresses(struct backend *self, uintptr_t base, size_t size) {
     struct cuda_scope scope;
     if (!cuda_enter_to_undo(self->device.id, &scope))
         return;
@@ -119,43 +120,43 @@ static vmmem_status device_commit(struct backend *self, uintptr_t address, size_
     return cuda_leave(&scope, status);
 }
 
-static enum page_result device_discard(struct backend *self, uintptr_t address, size_t pages,
-                                       page_tag *tags) {
+static enum paging_result device_discard(struct backend *self, uintptr_t address, size_t pages,
+                                         page_tag *tags) {
     struct cuda_scope scope;
     if (!cuda_enter_to_undo(self->device.id, &scope))
-        return PAGE_REFUSED;
+        return PAGING_REFUSED;
     bool any = false;
     for (size_t page = 0; page < pages; page++)
         any |= drop_page(self, address + page * self->page_size, &tags[page]);
     cuda_leave(&scope, VMMEM_OK);
-    return any ? PAGE_DONE : PAGE_REFUSED;
+    return any ? PAGING_DONE : PAGING_REFUSED;
 }
 
 /* Maps the new address before it unmaps the old, so that a failure leaves the page where it was. */
-static enum page_result remap(struct backend *self, uintptr_t from, page_tag *from_tag,
-                              uintptr_t to, page_tag *to_tag) {
+static enum paging_result remap(struct backend *self, uintptr_t from, page_tag *from_tag,
+                                uintptr_t to, page_tag *to_tag) {
     if (!drop_page(self, to, to_tag) || driver.cuMemMap(to, self->page_size, 0, *from_tag, 0))
-        return PAGE_REFUSED;
+        return PAGING_REFUSED;
     if (allow_access(self, to, 1) != VMMEM_OK || !CU_UNDO(cuMemUnmap, from, self->page_size))
-        return CU_UNDO(cuMemUnmap, to, self->page_size) ? PAGE_REFUSED : PAGE_LOST;
+        return CU_UNDO(cuMemUnmap, to, self->page_size) ? PAGING_REFUSED : PAGING_LOST;
     *to_tag = *from_tag;
     *from_tag = 0;
-    return PAGE_DONE;
+    return PAGING_DONE;
 }
 
-static enum page_result device_move(struct backend *self, uintptr_t from, page_tag *from_tag,
-                                    uintptr_t to, page_tag *to_tag) {
+static enum paging_result device_move(struct backend *self, uintptr_t from, page_tag *from_tag,
+                                      uintptr_t to, page_tag *to_tag) {
     struct cuda_scope scope;
     if (cuda_enter(self->device.id, &scope) != VMMEM_OK)
-        return PAGE_REFUSED;
-    enum page_result result = remap(self, from, from_tag, to, to_tag);
+        return PAGING_REFUSED;
+    enum paging_result result = remap(self, from, from_tag, to, to_tag);
     cuda_leave(&scope, VMMEM_OK);
     return result;
 }
 
 static const struct paging_ops device_paging = {
-    .reserve = device_reserve,
-    .unreserve = device_unreserve,
+    .alloc_addresses = device_alloc_addresses,
+    .free_addresses = device_free_addresses,
     .commit = device_commit,
     .discard = device_discard,
     .move = device_move,
@@ -179,7 +180,9 @@ vmmem_status cuda_init_backend(struct cuda_device *device, int id) {
         .streams = &cuda_stream_ops,
         .page_size = paging ? max_size(granularity, DEVICE_PAGE) : SEGMENT_PAGE,
         .min_alignment = 256,
-        .stream_ordered = true,
+        .properties = {.unique_addresses = true,
+                       .stream_ordered = true,
+                       .has_default_stream = true},
     };
     return VMMEM_OK;
 }
@@ -193,7 +196,8 @@ vmmem_status cuda_backend(int id, struct backend **backend) {
 
 /* ---- Pinned memory ---- */
 
-/* It is pinned for every device, but the calls need some context. The first choice is kept. */
+/* The memory is pinned for every device, but the driver calls need some device's context. The one
+ * that is chosen first is used from then on. */
 static atomic_int pinning_device = ANY_DEVICE;
 
 static vmmem_status pinned_alloc(struct backend *self, size_t nbytes, size_t alignment,
@@ -216,6 +220,9 @@ static void pinned_free(struct backend *self, void *ptr, size_t nbytes, void *st
 vmmem_status pinned_backend(struct backend **backend) {
     static struct backend pinned = {
         .device = {VMMEM_PINNED, 0},
+        .properties = {.unique_addresses = true,
+                       .host_can_fill = true,
+                       .serves_every_device = true},
         .alloc = pinned_alloc,
         .free = pinned_free,
         .zero = host_zero,

@@ -115,12 +115,12 @@ static vmmem_status record_event(struct cuda_device *device, void *stream,
     return status;
 }
 
-/* ---- What a tracker needs ---- */
+/* ---- What the stream layer needs ---- */
 
 static vmmem_status identify(struct backend *self, struct stream *stream, bool *capturing) {
     (void)self;
     stream->handle = explicit_handle(stream->handle);
-    stream->immortal = stream->handle == CU_LEGACY_STREAM;
+    stream->always_valid = stream->handle == CU_LEGACY_STREAM;
     if (stream->device == ANY_DEVICE)
         TRY(vmmem_cuda_stream_device(stream->handle, &stream->device));
     struct cuda_scope scope;
@@ -129,7 +129,7 @@ static vmmem_status identify(struct backend *self, struct stream *stream, bool *
     stream->alias = (uint64_t)1 << 63 | (uint64_t)stream->device << 56 | (uintptr_t)stream->handle;
     cu_u64 id = stream->alias;
     vmmem_status status = is_capturing(stream->handle, capturing);
-    if (status == VMMEM_OK && !*capturing && !stream->immortal)
+    if (status == VMMEM_OK && !*capturing && !stream->always_valid)
         status = CU(cuStreamGetId, stream->handle, &id);
     stream->id = id;
     return cuda_leave(&scope, status);
@@ -140,7 +140,8 @@ static vmmem_status verify(struct backend *self, const struct stream *stream) {
     return require_device(stream->handle, stream->device);
 }
 
-/* Another thread's default stream is out of reach, but the legacy stream waits for it. */
+/* The per-thread default stream has the same handle on every thread, so this thread cannot name
+ * another's. The legacy stream waits for all of them, so an event there serves instead. */
 static void *reachable_handle(const struct stream *stream) {
     cu_u64 id;
     bool other_thread = stream->handle == CU_THREAD_STREAM &&
@@ -148,7 +149,9 @@ static void *reachable_handle(const struct stream *stream) {
     return other_thread ? CU_LEGACY_STREAM : stream->handle;
 }
 
-static vmmem_status try_mark(const struct stream *stream, void **event, enum mark_result *result) {
+/* If no event can be recorded, waiting for the stream makes one unnecessary. */
+static vmmem_status try_record(const struct stream *stream, void **event,
+                               enum record_result *result) {
     struct cuda_scope scope;
     TRY(cuda_enter(stream->device, &scope));
     void *handle = stream->handle;
@@ -156,20 +159,23 @@ static vmmem_status try_mark(const struct stream *stream, void **event, enum mar
     vmmem_status status = is_capturing(handle, &capturing);
     if (status == VMMEM_OK && !capturing && (handle = reachable_handle(stream)) != stream->handle)
         status = is_capturing(handle, &capturing);
+    if (status == VMMEM_OK && capturing)
+        *result = RECORD_CAPTURING;
     if (status != VMMEM_OK || capturing)
         return cuda_leave(&scope, status);
     if (record_event(scope.device, handle, (struct cuda_event **)event) == VMMEM_OK)
-        *result = MARK_RECORDED;
+        *result = RECORD_DONE;
     else if ((status = CU(cuStreamSynchronize, handle)) == VMMEM_OK)
-        *result = MARK_FINISHED;
+        *result = RECORD_NOT_NEEDED;
     return cuda_leave(&scope, status);
 }
 
-static enum mark_result mark(struct backend *self, const struct stream *stream, void **event) {
+static enum record_result record_or_wait(struct backend *self, const struct stream *stream,
+                                         void **event) {
     (void)self;
-    enum mark_result result = MARK_WITHHELD;
-    if (try_mark(stream, event, &result) != VMMEM_OK)
-        try_mark(stream, event, &result); /* a free has no one to report to */
+    enum record_result result = RECORD_FAILED;
+    if (try_record(stream, event, &result) != VMMEM_OK)
+        try_record(stream, event, &result); /* A free cannot report a failure, so try once more. */
     return result;
 }
 
@@ -190,7 +196,13 @@ static void drop(struct backend *self, void *event) {
     recycle_event(event);
 }
 
-const struct stream_ops cuda_stream_ops = {identify, verify, mark, poll, drop};
+const struct stream_ops cuda_stream_ops = {
+    .identify = identify,
+    .verify = verify,
+    .record_event = record_or_wait,
+    .poll_event = poll,
+    .destroy_event = drop,
+};
 
 /* ---- Streams for users ---- */
 

@@ -20,31 +20,97 @@ static const vmmem_backend *table_of(struct backend *backend) {
     return &container_of(backend, struct custom, backend)->table;
 }
 
-static vmmem_status blame(struct backend *self, const char *function, vmmem_status status) {
+static vmmem_status check_result(struct backend *self, const char *function, vmmem_status status) {
     if (status == VMMEM_OK)
         return VMMEM_OK;
     return fail(VMMEM_DEVICE_ERROR, "the backend of device %s failed in %s, with status %d",
                 device_name(self->device).text, function, status);
 }
 
+/* ---- Recursion ----
+ *
+ * A backend may use vmmem, and so may be called again before it returns: for example, by a
+ * finalizer that happens to run inside it. But a backend that allocates from its own allocator
+ * every time, as one that uses NumPy does under the NumPy hook, would never return. So calls to one
+ * backend may nest only a few deep. */
+
+enum { NESTING_MAX = 4 };
+
+/* A call to a backend that this thread has not yet returned from. */
+struct active_call {
+    struct backend *backend;
+    struct active_call *outer;
+    bool recursed; /* A call within this one was refused. */
+};
+
+static THREAD_LOCAL struct active_call *innermost_call;
+
+static void begin_call(struct backend *self, struct active_call *call) {
+    *call = (struct active_call){self, innermost_call, false};
+    innermost_call = call;
+}
+
+static void end_call(struct active_call *call) {
+    ASSERT(innermost_call == call);
+    innermost_call = call->outer;
+}
+
+static vmmem_status fail_recursion(struct backend *self) {
+    return fail(VMMEM_DEVICE_ERROR,
+                "a backend of device %s allocates from the allocator that it serves, which would "
+                "never end; it must not use a library that is hooked to that allocator",
+                device_name(self->device).text);
+}
+
+static vmmem_status check_nesting(struct backend *self) {
+    int depth = 0;
+    for (struct active_call *call = innermost_call; call; call = call->outer)
+        depth += call->backend == self;
+    if (depth < NESTING_MAX)
+        return VMMEM_OK;
+    /* A hooked library turns our error into running out of memory. Without this mark, each of the
+     * outer calls would believe that and try again, and the real cause would be lost. */
+    for (struct active_call *call = innermost_call; call; call = call->outer)
+        call->recursed |= call->backend == self;
+    return fail_recursion(self);
+}
+
+/* ---- Memory ---- */
+
 static vmmem_status custom_alloc(struct backend *self, size_t nbytes, size_t alignment,
                                  void *stream, void **ptr) {
     const vmmem_backend *table = table_of(self);
+    struct active_call call;
+    TRY(check_nesting(self));
+    begin_call(self, &call);
     vmmem_status status =
         table->alloc(table->context, self->device, nbytes, alignment, stream, ptr);
-    if (status == VMMEM_OUT_OF_MEMORY || (status == VMMEM_OK && !*ptr))
-        return VMMEM_OUT_OF_MEMORY;
-    return blame(self, "alloc", status);
+    end_call(&call);
+    if (status == VMMEM_OK && !*ptr)
+        status = VMMEM_OUT_OF_MEMORY;
+    if (status != VMMEM_OK && call.recursed)
+        return fail_recursion(self);
+    return status == VMMEM_OUT_OF_MEMORY ? status : check_result(self, "alloc", status);
 }
 
+/* A free cannot be refused, but it counts towards the nesting of the allocations within it. */
 static void custom_free(struct backend *self, void *ptr, size_t nbytes, void *stream) {
+    struct active_call call;
+    begin_call(self, &call);
     table_of(self)->free(table_of(self)->context, self->device, ptr, nbytes, stream);
+    end_call(&call);
 }
 
 static vmmem_status custom_current_stream(struct backend *self, void **stream) {
     const vmmem_backend *table = table_of(self);
-    return blame(self, "current_stream",
-                 table->current_stream(table->context, self->device, stream));
+    struct active_call call;
+    TRY(check_nesting(self));
+    begin_call(self, &call);
+    vmmem_status status = table->current_stream(table->context, self->device, stream);
+    end_call(&call);
+    if (status != VMMEM_OK && call.recursed)
+        return fail_recursion(self);
+    return check_result(self, "current_stream", status);
 }
 
 static vmmem_status custom_record_stream(struct backend *self, int device_id, void *ptr,
@@ -52,7 +118,8 @@ static vmmem_status custom_record_stream(struct backend *self, int device_id, vo
     const vmmem_backend *table = table_of(self);
     vmmem_device device = {self->device.type,
                            device_id == ANY_DEVICE ? self->device.id : device_id};
-    return blame(self, "record_stream", table->record_stream(table->context, device, ptr, stream));
+    return check_result(self, "record_stream",
+                        table->record_stream(table->context, device, ptr, stream));
 }
 
 static size_t no_known_capacity(struct backend *self) {
@@ -67,7 +134,7 @@ static size_t no_known_capacity(struct backend *self) {
 static vmmem_status identify(struct backend *self, struct stream *stream, bool *capturing) {
     stream->id = stream->alias = (uintptr_t)stream->handle;
     stream->device = self->device.id;
-    stream->immortal = !stream->handle;
+    stream->always_valid = !stream->handle;
     *capturing = false;
     return VMMEM_OK;
 }
@@ -77,22 +144,29 @@ static vmmem_status verify(struct backend *self, const struct stream *stream) {
     return VMMEM_OK;
 }
 
-static enum mark_result mark(struct backend *self, const struct stream *stream, void **event) {
+static enum record_result record(struct backend *self, const struct stream *stream, void **event) {
     const vmmem_backend *table = table_of(self);
     vmmem_status status = table->event_record(table->context, self->device, stream->handle, event);
-    return status == VMMEM_OK ? MARK_RECORDED : MARK_WITHHELD;
+    return status == VMMEM_OK ? RECORD_DONE : RECORD_FAILED;
 }
 
 static vmmem_status poll(struct backend *self, void *event, bool wait, bool *done) {
     const vmmem_backend *table = table_of(self);
-    return blame(self, "event_poll", table->event_poll(table->context, event, wait, done));
+    return check_result(self, "event_poll", table->event_poll(table->context, event, wait, done));
 }
 
 static void drop(struct backend *self, void *event) {
     table_of(self)->event_destroy(table_of(self)->context, event);
 }
 
-static const struct stream_ops custom_stream_ops = {identify, verify, mark, poll, drop};
+static const struct stream_ops custom_stream_ops = {
+    .identify = identify,
+    .verify = verify,
+    .record_event = record,
+    .poll_event = poll,
+    .destroy_event = drop,
+    .accepts_old_handles = true,
+};
 
 /* ---- Tables ---- */
 
@@ -112,13 +186,13 @@ static vmmem_status check_version(const vmmem_backend *table) {
                 table->version, VMMEM_BACKEND_VERSION);
 }
 
-static void give_up(const vmmem_backend *table) {
+static void destroy_table(const vmmem_backend *table) {
     if (table->destroy)
         table->destroy(table->context);
 }
 
 static void destroy_custom(struct backend *self) {
-    give_up(table_of(self));
+    destroy_table(table_of(self));
     free(container_of(self, struct custom, backend));
 }
 
@@ -150,8 +224,17 @@ static vmmem_status create_custom(vmmem_device device, const vmmem_backend *tabl
                                          : NULL,
         .page_size = SEGMENT_PAGE,
         .min_alignment = on_cuda ? 256 : 64,
-        .stream_ordered = on_cuda && cuda_events,
-        .custom = true,
+        .properties =
+            {
+                .host_only = device.type == VMMEM_CPU,
+                /* A framework's pinned memory may be reused while its earlier copies are still
+                   queued. */
+                .host_can_fill = device.type == VMMEM_CPU,
+                .stream_ordered = on_cuda && cuda_events,
+                .has_default_stream = !on_host,
+                .serves_every_device = device.type == VMMEM_PINNED,
+                .accepts_any_stream = true,
+            },
         .references = 1,
         .destroy = destroy_custom,
     };
@@ -164,7 +247,7 @@ vmmem_status backend_from_table(vmmem_device device, const vmmem_backend *table,
     TRY(check_version(table));
     vmmem_status status = create_custom(device, table, backend);
     if (status != VMMEM_OK)
-        give_up(table);
+        destroy_table(table);
     return status;
 }
 
@@ -204,6 +287,6 @@ vmmem_status vmmem_register_backend(int32_t device_type, const vmmem_backend *ta
     TRY(check_version(table));
     vmmem_status status = add_registration(device_type, table);
     if (status != VMMEM_OK)
-        give_up(table);
+        destroy_table(table);
     return status;
 }

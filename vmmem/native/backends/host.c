@@ -7,7 +7,7 @@
 #define HOST_PAGE (2 * MIB)
 
 enum {
-    /* A reservation takes at most this fraction of a limited address space. */
+    /* One range takes at most this fraction of a limited address space. */
     ADDRESS_SHARE = 8,
     /* Moved pages may use this fraction of the mappings that the kernel allows. */
     MAPPING_SHARE = 4,
@@ -18,6 +18,7 @@ enum {
 static atomic_size_t moved_mappings;
 static atomic_size_t moves_to_skip;
 static atomic_bool moving_unsupported;
+static _Atomic(const char *) last_move_failure; /* NULL once a move has succeeded again */
 
 static vmmem_status host_alloc(struct backend *self, size_t nbytes, size_t alignment, void *stream,
                                void **ptr) {
@@ -41,13 +42,13 @@ size_t host_capacity(struct backend *self) {
     return os_memory_size();
 }
 
-static vmmem_status host_reserve(struct backend *self, size_t needed, size_t *size,
-                                 uintptr_t *base) {
+static vmmem_status host_alloc_addresses(struct backend *self, size_t needed, size_t *size,
+                                         uintptr_t *base) {
     (void)self;
     size_t wanted = min_size(*size, os_addresses_left() / ADDRESS_SHARE);
     for (;; wanted /= ADDRESS_SHARE) {
         *size = max_size(align_down(wanted, HOST_PAGE), needed);
-        *base = os_reserve(*size, HOST_PAGE);
+        *base = os_alloc_addresses(*size, HOST_PAGE);
         if (*base)
             return VMMEM_OK;
         if (*size == needed)
@@ -55,28 +56,30 @@ static vmmem_status host_reserve(struct backend *self, size_t needed, size_t *si
     }
 }
 
-static void host_unreserve(struct backend *self, uintptr_t base, size_t size) {
+static void host_free_addresses(struct backend *self, uintptr_t base, size_t size) {
     (void)self;
-    os_unreserve(base, size);
+    os_free_addresses(base, size);
 }
 
 static vmmem_status host_commit(struct backend *self, uintptr_t address, size_t pages,
                                 page_tag *tags) {
     (void)self, (void)tags;
+    ASSERT(is_aligned(address, HOST_PAGE));
     return os_commit(address, pages * HOST_PAGE) ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
 }
 
-static enum page_result host_discard(struct backend *self, uintptr_t address, size_t pages,
-                                     page_tag *tags) {
+static enum paging_result host_discard(struct backend *self, uintptr_t address, size_t pages,
+                                       page_tag *tags) {
     (void)self;
+    ASSERT(is_aligned(address, HOST_PAGE));
     enum os_result result = os_discard(address, pages * HOST_PAGE);
     if (result == OS_REFUSED)
-        return PAGE_REFUSED;
+        return PAGING_REFUSED;
     for (size_t page = 0; result != OS_DONE_IN_PLACE && page < pages; page++) {
         moved_mappings -= tags[page];
         tags[page] = 0;
     }
-    return result == OS_LOST ? PAGE_LOST : PAGE_DONE;
+    return result == OS_LOST ? PAGING_LOST : PAGING_DONE;
 }
 
 static bool may_add_mapping(void) {
@@ -93,39 +96,62 @@ static bool skip_move(void) {
     return left || moving_unsupported;
 }
 
-static enum page_result host_move(struct backend *self, uintptr_t from, page_tag *from_tag,
-                                  uintptr_t to, page_tag *to_tag) {
+static enum paging_result host_move(struct backend *self, uintptr_t from, page_tag *from_tag,
+                                    uintptr_t to, page_tag *to_tag) {
     (void)self, (void)from_tag;
+    ASSERT(is_aligned(from | to, HOST_PAGE) && from != to);
     if (skip_move() || (!*to_tag && !may_add_mapping()))
-        return PAGE_REFUSED;
-    switch (os_move(from, to, HOST_PAGE)) {
+        return PAGING_REFUSED;
+    const char *failure = NULL;
+    enum os_result result = os_move(from, to, HOST_PAGE, &failure);
+    if (!moving_unsupported)
+        last_move_failure = failure;
+    switch (result) {
     case OS_DONE:
         moved_mappings += !*to_tag;
         *to_tag = 1;
-        return PAGE_DONE;
+        return PAGING_DONE;
     case OS_LOST:
         moved_mappings -= *to_tag;
         *to_tag = 0;
         moves_to_skip = MOVES_SKIPPED_AFTER_LOSS;
-        return PAGE_LOST;
+        return PAGING_LOST;
     case OS_UNSUPPORTED:
         moving_unsupported = true;
-        return PAGE_REFUSED;
+        return PAGING_REFUSED;
     default:
-        return PAGE_REFUSED;
+        return PAGING_REFUSED;
     }
 }
 
+static const char *host_why_no_moves(void) {
+    const char *failure = last_move_failure;
+    if (failure || !moved_mappings || may_add_mapping())
+        return failure;
+    return "moved pages use a quarter of vm.max_map_count; release() frees those that are idle";
+}
+
 static const struct paging_ops host_paging = {
-    .reserve = host_reserve,
-    .unreserve = host_unreserve,
+    .alloc_addresses = host_alloc_addresses,
+    .free_addresses = host_free_addresses,
     .commit = host_commit,
     .discard = host_discard,
     .move = host_move,
+    .why_no_moves = host_why_no_moves,
 };
 
 struct backend host_backend = {
     .device = {VMMEM_CPU, 0},
+    .properties =
+        {
+            .fresh_pages_are_zero = true,
+            .moves_are_cheap = true,
+            .copied_on_fork = true,
+            .unique_addresses = true,
+            .host_only = true,
+            .host_can_fill = true,
+            .readable_at_exit = true,
+        },
     .alloc = host_alloc,
     .free = host_free,
     .zero = host_zero,

@@ -113,7 +113,8 @@ typedef void (*vmmem_deleter)(void *context, void *data);
 
 /**
  * A source of memory that a user brings. The table is copied. Its functions may be called from any
- * thread, at the same time, and with no lock of vmmem's held, so they may call vmmem.
+ * thread, at the same time, and with no lock of vmmem's held, so they may call vmmem. A
+ * backend that keeps allocating from the allocator that it serves gets ``VMMEM_DEVICE_ERROR``.
  */
 typedef struct vmmem_backend {
     /** :c:macro:`VMMEM_BACKEND_VERSION`. Later versions only add members. */
@@ -132,7 +133,11 @@ typedef struct vmmem_backend {
      * that tracks no streams; otherwise it is NULL.
      */
     void (*free)(void *context, vmmem_device device, void *ptr, size_t nbytes, void *stream);
-    /** Make an event that follows a stream's work so far. The event functions may all be NULL. */
+    /**
+     * Make an event that follows a stream's work so far. The event functions may all be NULL. After
+     * a failure the freed block stays pending, and this is called again with the same handle when
+     * memory is released or runs out.
+     */
     vmmem_status (*event_record)(void *context, vmmem_device device, void *stream, void **event);
     /** Store whether the event has been reached; if ``wait`` is set, wait for that first. */
     vmmem_status (*event_poll)(void *context, void *event, bool wait, bool *done);
@@ -166,6 +171,9 @@ void vmmem_clear_error(void);
 /** Whether ``VMMEM_DEBUG=1`` was in the environment when the library was loaded. */
 bool vmmem_debug_enabled(void);
 
+/** Whether the library was built with ``VMMEM_ASSERTIONS``, which makes it slower. */
+bool vmmem_assertions_enabled(void);
+
 /**
  * In debug mode, say where the live block at ``ptr`` came from, for reports about it. The text is
  * copied. Otherwise this does nothing.
@@ -193,7 +201,8 @@ vmmem_status vmmem_manager_get(vmmem_device device, vmmem_allocator_type type,
 
 /**
  * Make an allocator the default of its device. The manager takes a reference of its own.
- * Earlier blocks still return to the allocator that made them.
+ * It drops its reference to the former default. Earlier blocks still return to the allocator that
+ * made them.
  */
 vmmem_status vmmem_manager_set_default(vmmem_allocator *allocator);
 
@@ -234,7 +243,7 @@ void vmmem_allocator_ref(vmmem_allocator *allocator);
 void vmmem_allocator_unref(vmmem_allocator *allocator);
 
 /**
- * Keep the handle usable for the life of the process, for a host that cannot say when it is done
+ * Keep the handle usable for the life of the process, for a library that cannot say when it is done
  * with it. This is no reference: without one, the allocator keeps nothing idle.
  */
 void vmmem_allocator_keep_handle(vmmem_allocator *allocator);
@@ -324,8 +333,8 @@ vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
 
 /**
  * Describe the allocator and its largest live blocks in a few lines for people to read, cut to fit
- * ``size`` bytes with its terminator. It visits every block. The message of an allocation that
- * runs out of memory has this text after its first line.
+ * ``size`` bytes with its terminator. If pages cannot be moved, it says why. It visits every block.
+ * The message of an allocation that runs out of memory has this text after its first line.
  */
 void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size);
 
@@ -490,7 +499,7 @@ vmmem_device vmmem_block_device(const vmmem_block *block);
 /** The allocator that made the block, with no new reference, or NULL if the block is borrowed. */
 vmmem_allocator *vmmem_block_allocator(const vmmem_block *block);
 
-/* ---- Flat calls, for hosts that use dlsym ---- */
+/* ---- Flat calls, for programs that use dlsym ---- */
 
 /** :c:func:`vmmem_alloc` from the device's default allocator. Returns NULL on failure. */
 void *vmmem_raw_alloc(int device_type, int device_id, size_t nbytes, size_t alignment,

@@ -1,5 +1,5 @@
 /* Reference-counted blocks. */
-#include "allocators/allocator.h"
+#include "core/allocator.h"
 #include "support/error.h"
 
 /* Borrowed blocks can form a chain, each deleter dropping the next. Past this depth a thread
@@ -94,7 +94,8 @@ static void destroy(vmmem_block *block) {
 }
 
 void vmmem_block_unref(vmmem_block *block) {
-    /* A sole owner has no one to race with, and skips the atomic operation. */
+    /* If this is the only reference, no other thread can change the count, so the slow atomic
+     * decrement is skipped. */
     if (!block || (load_acquire(&block->references) > 1 && --block->references > 0))
         return;
     block->next_queued = queued_blocks;

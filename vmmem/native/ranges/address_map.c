@@ -27,12 +27,12 @@ NOINLINE bool address_map_add_leaf(struct address_map *map, size_t index) {
     return true;
 }
 
-struct extent *address_map_search_down(struct address_map *map, uintptr_t address,
-                                       uintptr_t lowest) {
+struct map_entry *address_map_search_down(struct address_map *map, uintptr_t address,
+                                          uintptr_t lowest) {
     for (address = align_down(address, GRANULE);; address -= GRANULE) {
-        struct extent *extent = address_map_get(map, address);
-        if (extent || address <= lowest)
-            return extent;
+        struct map_entry *entry = address_map_get(map, address);
+        if (entry || address <= lowest)
+            return entry;
     }
 }
 

@@ -12,14 +12,14 @@
 #define LEAF_CELLS ((size_t)1 << (LEAF_SHIFT - GRANULE_SHIFT))
 #define MAP_LEAVES ((size_t)1 << (ADDRESS_BITS - LEAF_SHIFT))
 
-/* What a cell points to: the first member of a large block's span, or of a slab. */
-struct extent {
+/* What a cell points to. It is a member of a large block's span, or of a slab. */
+struct map_entry {
     struct vmmem_allocator *owner;
     uintptr_t start;
     uint32_t slot_size; /* 0 for a large block */
 };
 
-typedef _Atomic(struct extent *) map_cell;
+typedef _Atomic(struct map_entry *) map_cell;
 
 /* Leaves last as long as the map, so any address can be looked up at any time. */
 struct address_map {
@@ -37,7 +37,7 @@ static inline size_t map_cell_index(uintptr_t address) {
     return (address >> GRANULE_SHIFT) & (LEAF_CELLS - 1);
 }
 
-static inline struct extent *address_map_get(struct address_map *map, uintptr_t address) {
+static inline struct map_entry *address_map_get(struct address_map *map, uintptr_t address) {
     if (unlikely(address >> LEAF_SHIFT >= MAP_LEAVES))
         return NULL;
     map_cell *leaf = load_acquire(&map->leaves[address >> LEAF_SHIFT]);
@@ -55,16 +55,18 @@ static inline bool address_map_prepare(struct address_map *map, uintptr_t start,
 }
 
 static inline void address_map_set(struct address_map *map, uintptr_t start, size_t size,
-                                   struct extent *extent) {
+                                   struct map_entry *entry) {
+    ASSERT(is_aligned(start, GRANULE));
     for (uintptr_t address = start; address < start + size; address += GRANULE) {
         map_cell *leaf = load_relaxed(&map->leaves[address >> LEAF_SHIFT]);
-        store_release(&leaf[map_cell_index(address)], extent);
+        ASSERT(leaf);
+        store_release(&leaf[map_cell_index(address)], entry);
     }
 }
 
 /* The last cell that is set from `lowest` up to `address`, or NULL. */
-struct extent *address_map_search_down(struct address_map *map, uintptr_t address,
-                                       uintptr_t lowest);
+struct map_entry *address_map_search_down(struct address_map *map, uintptr_t address,
+                                          uintptr_t lowest);
 
 /* Gives back the memory of cells that are all empty. */
 void address_map_trim(struct address_map *map, uintptr_t start, size_t size);

@@ -31,6 +31,7 @@ static void push_spare(struct heap *heap, struct span *span) {
 
 static struct span *pop_spare(struct heap *heap) {
     struct span *span = heap->spare_spans;
+    ASSERT(span); /* see heap_prepare */
     heap->spare_spans = span->right;
     heap->spare_count--;
     return span;
@@ -62,6 +63,7 @@ void heap_drop_spares(struct heap *heap) {
 
 static void enter_bin(struct heap *heap, struct span *span) {
     unsigned bin = bin_of(span->size);
+    ASSERT(span->size && is_aligned(span->size, GRANULE) && bin < HEAP_BINS);
     span->kind = SPAN_FREE;
     span->bin = bin;
     list_insert_after(&heap->bins[bin], &span->link);
@@ -71,6 +73,7 @@ static void enter_bin(struct heap *heap, struct span *span) {
 
 static void leave_bin(struct heap *heap, struct span *span) {
     unsigned bin = span->bin;
+    ASSERT(span->kind == SPAN_FREE && link_is_sound(&span->link));
     list_remove(&span->link);
     if (!list_is_empty(&heap->bins[bin]))
         return;
@@ -80,7 +83,7 @@ static void leave_bin(struct heap *heap, struct span *span) {
 }
 
 static void resize_free(struct heap *heap, struct span *hole, uintptr_t start, uintptr_t end) {
-    hole->extent.start = start;
+    hole->entry.start = start;
     hole->size = end - start;
     if (bin_of(hole->size) != hole->bin) {
         leave_bin(heap, hole);
@@ -129,7 +132,7 @@ struct span *heap_find(struct heap *heap, size_t size, size_t alignment) {
 static struct span *insert_before(struct heap *heap, struct span *right, uintptr_t start,
                                   size_t size) {
     struct span *span = pop_spare(heap);
-    span->extent.start = start;
+    span->entry.start = start;
     span->size = size;
     span->range = right->range;
     span->arena = right->arena;
@@ -140,7 +143,7 @@ static struct span *insert_before(struct heap *heap, struct span *right, uintptr
     return span;
 }
 
-static void unchain(struct heap *heap, struct span *span) {
+static void unlink_span(struct heap *heap, struct span *span) {
     *(span->left ? &span->left->right : &span->range->first) = span->right;
     if (span->right)
         span->right->left = span->left;
@@ -150,7 +153,7 @@ static void unchain(struct heap *heap, struct span *span) {
 struct span *heap_add_range(struct heap *heap, struct arena *arena, struct range *range) {
     struct span *span = pop_spare(heap);
     *span = (struct span){
-        .extent.start = range->base, .size = range->size, .range = range, .arena = arena};
+        .entry.start = range->base, .size = range->size, .range = range, .arena = arena};
     range->first = span;
     enter_bin(heap, span);
     return span;
@@ -158,14 +161,18 @@ struct span *heap_add_range(struct heap *heap, struct arena *arena, struct range
 
 void heap_remove_range(struct heap *heap, struct range *range) {
     while (range->first) {
+        ASSERT(range->first->kind == SPAN_FREE || range->first->kind == SPAN_LOST);
         if (range->first->kind == SPAN_FREE)
             leave_bin(heap, range->first);
-        unchain(heap, range->first);
+        unlink_span(heap, range->first);
     }
 }
 
 struct span *heap_carve(struct heap *heap, struct span *hole, uintptr_t start, size_t size,
                         enum span_kind kind) {
+    ASSERT(hole->kind == SPAN_FREE && kind != SPAN_FREE);
+    ASSERT(size && is_aligned(start | size, GRANULE));
+    ASSERT(start >= span_start(hole) && start + size <= span_end(hole));
     if (start > span_start(hole))
         enter_bin(heap, insert_before(heap, hole, span_start(hole), start - span_start(hole)));
 
@@ -175,7 +182,7 @@ struct span *heap_carve(struct heap *heap, struct span *hole, uintptr_t start, s
         resize_free(heap, hole, start + size, span_end(hole));
     } else {
         leave_bin(heap, span);
-        span->extent.start = start;
+        span->entry.start = start;
         span->size = size;
     }
     span->kind = kind;
@@ -183,14 +190,16 @@ struct span *heap_carve(struct heap *heap, struct span *hole, uintptr_t start, s
 }
 
 void heap_grow(struct heap *heap, struct span *span, uintptr_t end) {
-    unchain(heap, heap_carve(heap, span->right, span_end(span), end - span_end(span), span->kind));
+    unlink_span(heap,
+                heap_carve(heap, span->right, span_end(span), end - span_end(span), span->kind));
     span->size = end - span_start(span);
 }
 
 struct span *heap_split(struct heap *heap, struct span *span, uintptr_t end) {
+    ASSERT(span->kind != SPAN_FREE && end > span_start(span) && end < span_end(span));
     struct span *rest = pop_spare(heap);
     *rest = *span;
-    rest->extent.start = end;
+    rest->entry.start = end;
     rest->size = span_end(span) - end;
     rest->left = span;
     if (rest->right)
@@ -221,10 +230,10 @@ struct span *heap_free(struct heap *heap, struct span *span) {
         return span;
     }
     uintptr_t start = span_start(left ? left : span), end = span_end(right ? right : span);
-    unchain(heap, span);
+    unlink_span(heap, span);
     if (left && right) {
         leave_bin(heap, left);
-        unchain(heap, left);
+        unlink_span(heap, left);
     }
     struct span *merged = right ? right : left;
     resize_free(heap, merged, start, end);

@@ -1,4 +1,4 @@
-/* Free spans, binned by size on two levels (as in TLSF), with splitting and coalescing in constant
+/* Holes, binned by size on two levels (as in TLSF), with splitting and coalescing in constant
  * time. A heap deals in addresses only; it knows nothing of the memory behind them. */
 #pragma once
 
@@ -10,6 +10,9 @@ enum {
     HEAP_LEVELS = ADDRESS_BITS - GRANULE_SHIFT - HEAP_SUBBIN_BITS + 3,
     HEAP_BINS = HEAP_LEVELS * HEAP_SUBBINS,
 };
+
+_Static_assert(HEAP_LEVELS < 64 && HEAP_SUBBINS <= 32,
+               "the bitmaps have a bit for each level and bin");
 
 struct heap {
     uint64_t occupied_levels;
@@ -27,29 +30,29 @@ void heap_drop_spares(struct heap *heap);
 
 struct span *heap_add_range(struct heap *heap, struct arena *arena, struct range *range);
 
-/* Frees the records of a range whose free spans are all in this heap, and that has no live ones. */
+/* Frees the records of a range whose holes are all in this heap, and that has no live ones. */
 void heap_remove_range(struct heap *heap, struct range *range);
 
 static inline bool span_fits(const struct span *hole, size_t size, size_t alignment) {
     return align_up(span_start(hole), alignment) + size <= span_end(hole);
 }
 
-/* A free span that is close to the smallest that fits, or NULL. */
+/* A hole that is close to the smallest that fits, or NULL. */
 struct span *heap_find(struct heap *heap, size_t size, size_t alignment);
 
-/* Cuts [start, start + size) out of a free span. */
+/* Cuts [start, start + size) out of a hole. */
 struct span *heap_carve(struct heap *heap, struct span *hole, uintptr_t start, size_t size,
                         enum span_kind kind);
 
-/* Moves the end of a span in use to `end`. Growing takes from the free span on its right. Shrinking
- * gives the rest as a span of its own, still in use. */
+/* Moves the end of a span in use to `end`. heap_grow takes from the hole on its right.
+ * heap_split returns the rest as a span of its own, which is still in use. */
 void heap_grow(struct heap *heap, struct span *span, uintptr_t end);
 struct span *heap_split(struct heap *heap, struct span *span, uintptr_t end);
 
-/* Takes some free span out, for heap_free to put in another heap. NULL if there is none. */
+/* Takes some hole out, for heap_free to put in another heap. NULL if there is none. */
 struct span *heap_take_any(struct heap *heap);
 
-/* Frees a span, and returns the free span that it has become part of. It merges only with
+/* Frees a span, and returns the hole that it has become part of. It merges only with
  * neighbours of its own arena. */
 struct span *heap_free(struct heap *heap, struct span *span);
 

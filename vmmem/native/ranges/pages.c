@@ -13,6 +13,14 @@ void idle_list_merge(struct idle_list *from, struct idle_list *to) {
     from->pages = 0;
 }
 
+/* For assertions. */
+static bool all_in_state(struct window window, enum page_state state) {
+    for (size_t page = window.first; page < window.end; page++)
+        if (window.range->pages[page].state != state)
+            return false;
+    return true;
+}
+
 static void set_state(struct window window, enum page_state state) {
     for (size_t page = window.first; page < window.end; page++)
         window.range->pages[page].state = state;
@@ -40,8 +48,8 @@ size_t pages_count_absent(struct window window) {
     return absent;
 }
 
-size_t pages_find_retired(struct window window) {
-    for_each_run(run, window, PAGE_RETIRED) {
+size_t pages_find_lost(struct window window) {
+    for_each_run(run, window, PAGE_LOST) {
         return run.first;
     }
     return window.end;
@@ -56,6 +64,7 @@ static struct window run_window(const struct page *head) {
 
 static void add_run(struct link *after, struct window run) {
     struct page *head = &run.range->pages[run.first];
+    ASSERT(window_pages(run) && !head->idle_run && all_in_state(run, PAGE_RESIDENT));
     head->range = run.range;
     head->idle_run = (uint32_t)window_pages(run);
     list_insert_after(after, &head->by_age);
@@ -65,6 +74,8 @@ static void add_run(struct link *after, struct window run) {
 static void cut_run(struct page_store *store, struct idle_list *list, struct page *head,
                     struct window part) {
     struct window run = run_window(head);
+    ASSERT(run.first <= part.first && part.first < part.end && part.end <= run.end);
+    ASSERT(list->pages >= window_pages(part));
     if (part.end < run.end)
         add_run(&head->by_age, (struct window){run.range, part.end, run.end});
     head->idle_run = (uint32_t)(part.first - run.first);
@@ -99,7 +110,7 @@ bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struc
     return true;
 }
 
-void pages_vacate(struct page_store *store, struct idle_list *list, struct window window) {
+void pages_make_idle(struct page_store *store, struct idle_list *list, struct window window) {
     if (window.first == window.end)
         return;
     add_run(list->runs.prev, window);
@@ -107,10 +118,10 @@ void pages_vacate(struct page_store *store, struct idle_list *list, struct windo
     store->idle += window_pages(window);
 }
 
-static void vacate_resident(struct page_store *store, struct idle_list *list,
-                            struct window window) {
+static void make_resident_pages_idle(struct page_store *store, struct idle_list *list,
+                                     struct window window) {
     for_each_run(run, window, PAGE_RESIDENT) {
-        pages_vacate(store, list, run);
+        pages_make_idle(store, list, run);
     }
 }
 
@@ -122,11 +133,11 @@ static void count_resident(struct page_store *store, struct window window) {
 
 void pages_add_segment(struct page_store *store, struct idle_list *list, struct window window) {
     count_resident(store, window);
-    pages_vacate(store, list, window);
+    pages_make_idle(store, list, window);
 }
 
 void pages_remove_segment(struct page_store *store, struct window window) {
-    take_idle(store, store->settled, window);
+    take_idle(store, store->shared_idle, window);
     store->resident -= window_pages(window);
 }
 
@@ -139,54 +150,56 @@ static struct window run_tail(const struct page *head, size_t most) {
 
 /* ---- Discarding ---- */
 
-static enum page_result backend_discard(struct page_store *store, struct window run) {
+static enum paging_result backend_discard(struct page_store *store, struct window run) {
     return store->backend->paging->discard(store->backend, page_address(run.range, run.first),
                                            window_pages(run), &run.range->tags[run.first]);
 }
 
 static bool discard_resident(struct page_store *store, struct window run) {
-    enum page_result result = backend_discard(store, run);
-    if (result == PAGE_REFUSED)
+    ASSERT(all_in_state(run, PAGE_RESIDENT));
+    enum paging_result result = backend_discard(store, run);
+    if (result == PAGING_REFUSED)
         return false;
-    set_state(run, result == PAGE_DONE ? PAGE_ABSENT : PAGE_RETIRED);
+    set_state(run, result == PAGING_DONE ? PAGE_ABSENT : PAGE_LOST);
     store->resident -= window_pages(run);
     return true;
 }
 
 NOINLINE void pages_trim(struct page_store *store, size_t keep) {
-    list_for_each(head, &store->settled->runs, struct page, by_age) {
+    list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
         if (store->idle <= keep)
             return;
         struct window victims = run_tail(head, store->idle - keep);
         if (discard_resident(store, victims))
-            cut_run(store, store->settled, head, victims);
+            cut_run(store, store->shared_idle, head, victims);
     }
 }
 
-void pages_scrub(struct page_store *store, struct window window) {
+void pages_clear_tags(struct page_store *store, struct window window) {
     for_each_run(run, window, PAGE_ABSENT) {
         size_t end = run.end;
         while (end > run.first && !run.range->tags[end - 1])
             end--;
         struct window tagged = {run.range, run.first, end};
-        if (end > run.first && backend_discard(store, tagged) == PAGE_LOST)
-            set_state(tagged, PAGE_RETIRED);
+        if (end > run.first && backend_discard(store, tagged) == PAGING_LOST)
+            set_state(tagged, PAGE_LOST);
     }
 }
 
 /* ---- Filling ---- */
 
 static bool move_oldest(struct page_store *store, struct range *range, size_t page) {
-    struct page *head = list_first(&store->settled->runs, struct page, by_age);
+    ASSERT(store->shared_idle->pages && range->pages[page].state == PAGE_ABSENT);
+    struct page *head = list_first(&store->shared_idle->runs, struct page, by_age);
     struct window from = run_tail(head, 1);
-    enum page_result result = store->backend->paging->move(
+    enum paging_result result = store->backend->paging->move(
         store->backend, page_address(from.range, from.first), &from.range->tags[from.first],
         page_address(range, page), &range->tags[page]);
-    if (result == PAGE_LOST)
-        range->pages[page].state = PAGE_RETIRED;
-    if (result != PAGE_DONE)
+    if (result == PAGING_LOST)
+        range->pages[page].state = PAGE_LOST;
+    if (result != PAGING_DONE)
         return false;
-    cut_run(store, store->settled, head, from);
+    cut_run(store, store->shared_idle, head, from);
     set_state(from, PAGE_ABSENT);
     range->pages[page].state = PAGE_RESIDENT;
     store->moves++;
@@ -219,6 +232,8 @@ static vmmem_status commit_absent(struct page_store *store, struct window window
     return VMMEM_OK;
 }
 
+/* Puts memory behind the window's absent pages. Whenever it takes fresh memory for a page that an
+ * idle one could have served, it discards an idle one, so that the pool does not grow. */
 static vmmem_status fill(struct page_store *store, struct window window,
                          const struct claim *claim) {
     if (claim->fill == FILL_FRESH) {
@@ -230,11 +245,11 @@ static vmmem_status fill(struct page_store *store, struct window window,
     } else {
         size_t room = saturating_sub(min_size(claim->budget, claim->limit), store->resident);
         size_t reused =
-            min_size(store->settled->pages, saturating_sub(pages_count_absent(window), room));
+            min_size(store->shared_idle->pages, saturating_sub(pages_count_absent(window), room));
         size_t unmoved = reused - move_into(store, window, reused);
         pages_trim(store, store->idle - unmoved);
     }
-    if (pages_find_retired(window) < window.end ||
+    if (pages_find_lost(window) < window.end ||
         store->resident + pages_count_absent(window) > claim->limit)
         return VMMEM_OUT_OF_MEMORY;
     for (size_t page = window.first; page < window.end; page++)
@@ -246,15 +261,16 @@ vmmem_status pages_claim(struct page_store *store, struct idle_list *list, struc
                          const struct claim *claim) {
     take_idle(store, list, window);
     vmmem_status status = fill(store, window, claim);
+    ASSERT(status != VMMEM_OK || all_in_state(window, PAGE_RESIDENT));
     if (status != VMMEM_OK)
-        vacate_resident(store, list, window);
+        make_resident_pages_idle(store, list, window);
     return status;
 }
 
 size_t pages_gather(struct page_store *store, struct window window) {
-    take_idle(store, store->settled, window);
-    size_t moved = move_into(store, window, store->settled->pages);
-    vacate_resident(store, store->settled, window);
+    take_idle(store, store->shared_idle, window);
+    size_t moved = move_into(store, window, store->shared_idle->pages);
+    make_resident_pages_idle(store, store->shared_idle, window);
     return moved;
 }
 
@@ -265,21 +281,22 @@ static bool share_run(struct window run, bool share) {
                                   window_pages(run) << run.range->page_shift, share);
 }
 
-void pages_withhold_from_child(struct page_store *store) {
-    list_for_each(head, &store->settled->runs, struct page, by_age) {
+void pages_exclude_from_fork(struct page_store *store) {
+    list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
         share_run(run_window(head), false);
     }
 }
 
 void pages_resume_after_fork(struct page_store *store) {
-    list_for_each(head, &store->settled->runs, struct page, by_age) {
+    list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
         struct window run = run_window(head);
         if (share_run(run, true))
             continue;
-        /* A block placed here might be empty in the next child, so none ever will be. */
+        /* These pages are still marked to be wiped by a fork. A block placed on them would read
+         * as zeros in the next child, so they are never used again. */
         if (!discard_resident(store, run))
             store->resident -= window_pages(run);
-        cut_run(store, store->settled, head, run);
-        set_state(run, PAGE_RETIRED);
+        cut_run(store, store->shared_idle, head, run);
+        set_state(run, PAGE_LOST);
     }
 }

@@ -12,18 +12,21 @@ struct idle_list {
 /* Counts are in pages. */
 struct page_store {
     struct backend *backend;
-    /* The idle pages that no work can still touch: the only ones that are moved or given back. */
-    struct idle_list *settled;
+    /* The shared arena's idle pages. No stream can still be using them, so they are the only ones
+     * that are moved or given back. */
+    struct idle_list *shared_idle;
     size_t resident, idle, peak_resident;
     uint64_t commits, moves;
 };
 
+/* What a block needs of the pages that it is given. */
 enum fill {
     FILL_ANY,
-    FILL_NOTING_ZERO, /* also sets known_zero on each page of the window */
-    FILL_FRESH,       /* the same, and swaps idle pages for fresh ones rather than reuse them */
+    FILL_NOTING_ZERO, /* Set known_zero on each page, so that the caller clears only the others. */
+    FILL_FRESH,       /* The same, but discard idle pages and take fresh ones, which are zero. */
 };
 
+/* How to take a window of pages into use. */
 struct claim {
     enum fill fill;
     size_t budget; /* grow freely to this many resident pages; past it, reuse idle ones first */
@@ -37,21 +40,22 @@ void idle_list_merge(struct idle_list *from, struct idle_list *to);
 
 /* In these, `list` is the one that has, or gets, the window's idle pages. */
 
-/* The warm case: takes a window into use if idle runs tile it from its first page on. */
+/* The warm case: takes a window into use if an idle run starts at its first page, and all its
+ * pages are idle. */
 bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window);
 
 /* Takes a window of idle and absent pages into use. On failure none of them is in use; if the
- * cause is a retired page, pages_find_retired gives it. */
+ * cause is a lost page, pages_find_lost gives it. */
 vmmem_status pages_claim(struct page_store *store, struct idle_list *list, struct window window,
                          const struct claim *claim);
 
 /* Makes a window of pages that were in use idle. */
-void pages_vacate(struct page_store *store, struct idle_list *list, struct window window);
+void pages_make_idle(struct page_store *store, struct idle_list *list, struct window window);
 
 /* Counts a new segment's pages, as idle. */
 void pages_add_segment(struct page_store *store, struct idle_list *list, struct window window);
 
-/* ---- For settled pages ---- */
+/* ---- For the shared arena's pages ---- */
 
 /* Stops counting a segment whose pages are all idle. */
 void pages_remove_segment(struct page_store *store, struct window window);
@@ -62,14 +66,14 @@ size_t pages_gather(struct page_store *store, struct window window);
 /* Gives back the least recently used idle pages until at most `keep` remain, if it can. */
 void pages_trim(struct page_store *store, size_t keep);
 
-/* Lets the backend drop whatever it still holds at a window's absent pages. */
-void pages_scrub(struct page_store *store, struct window window);
+/* Lets the backend drop whatever it still holds at a window's absent pages; see page_tag. */
+void pages_clear_tags(struct page_store *store, struct window window);
 
-/* The window's first retired page, or its end. */
-size_t pages_find_retired(struct window window);
+/* The window's first lost page, or its end. */
+size_t pages_find_lost(struct window window);
 
 size_t pages_count_absent(struct window window);
 
 /* Around a fork: keeps idle pages out of the child, so that the parent need not copy on write. */
-void pages_withhold_from_child(struct page_store *store);
+void pages_exclude_from_fork(struct page_store *store);
 void pages_resume_after_fork(struct page_store *store);

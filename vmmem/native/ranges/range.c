@@ -7,11 +7,13 @@ static size_t record_bytes(size_t pages) {
     return sizeof(struct range) + pages * (sizeof(struct page) + sizeof(page_tag));
 }
 
+/* Whether the address map covers these addresses. */
 static bool is_mappable(uintptr_t base, size_t size) {
     return base <= ((uintptr_t)1 << ADDRESS_BITS) - size;
 }
 
 static struct range *create_record(struct backend *backend, uintptr_t base, size_t size) {
+    ASSERT(is_aligned(base, GRANULE) && is_aligned(size, backend->page_size));
     size_t pages = size / backend->page_size;
     struct range *range = is_mappable(base, size) ? os_table_create(record_bytes(pages)) : NULL;
     if (!range)
@@ -28,10 +30,10 @@ vmmem_status range_create(struct backend *backend, size_t needed, size_t wanted,
     needed = align_up(needed, backend->page_size);
     size_t size = max_size(needed, align_up(wanted, backend->page_size));
     uintptr_t base;
-    TRY(backend->paging->reserve(backend, needed, &size, &base));
+    TRY(backend->paging->alloc_addresses(backend, needed, &size, &base));
     *range = create_record(backend, base, size);
     if (!*range)
-        backend->paging->unreserve(backend, base, size);
+        backend->paging->free_addresses(backend, base, size);
     return *range ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
 }
 
@@ -48,28 +50,32 @@ vmmem_status range_create_segment(struct backend *backend, size_t size, size_t a
                    : fail(VMMEM_DEVICE_ERROR, "a pool needs addresses below 2^%d, but got %p",
                           ADDRESS_BITS, segment.raw);
     }
-    segment.stream = NULL; /* many streams will have used it by the time that it is freed */
     (*range)->segment = segment;
     for (size_t page = 0; page < size / backend->page_size; page++)
         (*range)->pages[page].state = PAGE_RESIDENT;
     return VMMEM_OK;
 }
 
-static void unreserve_all_but_retired(struct backend *backend, struct range *range, size_t pages) {
+static void free_addresses_except_lost(struct backend *backend, struct range *range, size_t pages) {
     for (size_t first = 0, end; first < pages; first = end + 1) {
-        for (end = first; end < pages && range->pages[end].state != PAGE_RETIRED;)
+        for (end = first; end < pages && range->pages[end].state != PAGE_LOST;)
             end++;
         if (end > first)
-            backend->paging->unreserve(backend, page_address(range, first),
-                                       (end - first) << range->page_shift);
+            backend->paging->free_addresses(backend, page_address(range, first),
+                                            (end - first) << range->page_shift);
     }
 }
 
 void range_destroy(struct backend *backend, struct range *range) {
     size_t pages = range->size >> range->page_shift;
+    ASSERT(!range->first);
     if (backend->paging)
-        unreserve_all_but_retired(backend, range, pages);
+        free_addresses_except_lost(backend, range, pages);
     else
         backend_give_back(backend, &range->segment);
-    os_table_destroy(range, record_bytes(pages));
+    range_forget(range);
+}
+
+void range_forget(struct range *range) {
+    os_table_destroy(range, record_bytes(range->size >> range->page_shift));
 }

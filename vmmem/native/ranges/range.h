@@ -1,20 +1,21 @@
-/* A range is one reservation of addresses. It is cut two ways: into spans, which say what the
- * addresses are used for, and into pages, which say where there is memory. */
+/* A range is a stretch of addresses from the backend. It is cut in two independent ways: into
+ * spans, which say what the addresses are used for, and into pages, which say where there is
+ * memory. */
 #pragma once
 
 #include "backends/backend.h"
 #include "ranges/address_map.h"
-#include "support/list.h"
+#include "support/address_tree.h"
 
 enum span_kind {
-    SPAN_FREE,
+    SPAN_FREE, /* a hole */
     SPAN_BLOCK,
     SPAN_SLAB,
-    SPAN_RETIRED, /* covers a lost page for good */
+    SPAN_LOST, /* covers a lost page for good */
 };
 
 struct span {
-    struct extent extent;
+    struct map_entry entry;
     size_t size;
     enum span_kind kind;
     unsigned bin; /* while free */
@@ -28,11 +29,15 @@ struct span {
     };
 };
 
-enum page_state { PAGE_ABSENT, PAGE_RESIDENT, PAGE_RETIRED };
+enum page_state {
+    PAGE_ABSENT,   /* There is no memory behind it. */
+    PAGE_RESIDENT, /* There is, and it counts as reserved. */
+    PAGE_LOST,     /* A failed system call may have given its addresses to someone else. */
+};
 
-/* A resident page is idle if it lies wholly in a free span, and in use otherwise. Idle pages are
- * grouped in runs that fell idle together; only a run's first page describes it, so that taking
- * or leaving a run costs the same at any length. */
+/* A resident page is idle if it lies wholly in a hole, and is in use otherwise. Consecutive pages
+ * that became idle together form a run. Only a run's first page describes it, so reusing or freeing
+ * a block costs the same however many pages it has. */
 struct page {
     struct link by_age;
     struct range *range;
@@ -42,7 +47,8 @@ struct page {
 };
 
 struct range {
-    struct link link;
+    struct tree_node in_pool;
+    struct link in_empty_segments; /* linked to itself while it is not listed */
     uintptr_t base;
     size_t size;
     unsigned page_shift;
@@ -50,18 +56,24 @@ struct range {
     size_t poisoned_bytes; /* from the base, in an ASan build */
     struct span *first;
     struct chunk segment; /* the range's memory, if the backend has no paging */
-    struct chore disposal;
+    struct deferred_call disposal;
     page_tag *tags;
     struct page pages[];
 };
 
-/* The pages [first, end) of a range. */
+/* A window is some consecutive pages of a range: those from `first` up to, but not including,
+ * `end`. */
 struct window {
     struct range *range;
     size_t first, end;
 };
 
-static inline uintptr_t span_start(const struct span *span) { return span->extent.start; }
+static inline struct span *as_span(struct map_entry *entry) {
+    ASSERT(!entry->slot_size);
+    return container_of(entry, struct span, entry);
+}
+
+static inline uintptr_t span_start(const struct span *span) { return span->entry.start; }
 
 static inline uintptr_t span_end(const struct span *span) { return span_start(span) + span->size; }
 
@@ -92,7 +104,7 @@ static inline struct window whole_pages(const struct span *hole) {
     return window_in(hole, span_start(hole), span_end(hole));
 }
 
-/* Reserves at least `needed` bytes, and `wanted` if it can. The range has no spans yet. */
+/* Gets at least `needed` bytes of addresses, and `wanted` if it can. The range has no spans yet. */
 vmmem_status range_create(struct backend *backend, size_t needed, size_t wanted,
                           struct range **range);
 
@@ -102,3 +114,6 @@ vmmem_status range_create_segment(struct backend *backend, size_t size, size_t a
 
 /* Unless it is a segment, the range must have no resident pages. */
 void range_destroy(struct backend *backend, struct range *range);
+
+/* Frees only the record, and tells the backend nothing. */
+void range_forget(struct range *range);

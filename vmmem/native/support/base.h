@@ -1,4 +1,4 @@
-/* Arithmetic and compiler hints that every layer uses. */
+/* Arithmetic and compiler hints that all the native code uses. */
 #pragma once
 
 #include <stdatomic.h>
@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+
+#include "support/assert.h"
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
@@ -17,7 +19,7 @@
 #define FLATTEN __attribute__((flatten))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
-/* The initial-exec model saves a call on each access, but takes from a small reserve that all
+/* The initial-exec model saves a call on each access, but takes from a small area that all
  * dlopen-ed libraries share, so thread-local data must stay at a few words. Only glibc has one. */
 #ifdef __GLIBC__
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
@@ -40,10 +42,20 @@ static inline size_t saturating_sub(size_t a, size_t b) { return a > b ? a - b :
 
 static inline bool is_power_of_two(size_t value) { return value && !(value & (value - 1)); }
 
-static inline size_t align_down(size_t value, size_t alignment) { return value & ~(alignment - 1); }
+static inline size_t align_down(size_t value, size_t alignment) {
+    ASSERT(is_power_of_two(alignment));
+    return value & ~(alignment - 1);
+}
+
+static inline bool is_aligned(size_t value, size_t alignment) {
+    return align_down(value, alignment) == value;
+}
 
 static inline size_t align_up(size_t value, size_t alignment) {
     return align_down(value + alignment - 1, alignment);
 }
 
-static inline unsigned floor_log2(size_t value) { return 63 - (unsigned)__builtin_clzll(value); }
+static inline unsigned floor_log2(size_t value) {
+    ASSERT(value);
+    return 63 - (unsigned)__builtin_clzll(value);
+}

@@ -49,6 +49,10 @@ vmmem_status fail_bookkeeping(void) {
     return fail(VMMEM_OUT_OF_MEMORY, "out of host memory for vmmem's own bookkeeping");
 }
 
+vmmem_status fail_not_in_a_block(const void *ptr) {
+    return fail(VMMEM_INVALID_POINTER, "ptr %p is not in a live block of this allocator", ptr);
+}
+
 vmmem_status vmmem_last_status(void) { return last_status; }
 
 const char *vmmem_last_error(void) {

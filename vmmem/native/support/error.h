@@ -8,6 +8,7 @@ __attribute__((cold, format(printf, 2, 3))) vmmem_status fail(vmmem_status statu
                                                               const char *format, ...);
 
 __attribute__((cold)) vmmem_status fail_bookkeeping(void);
+__attribute__((cold)) vmmem_status fail_not_in_a_block(const void *ptr);
 
 /* For the checkers: leaves the calling function with VMMEM_CORRUPT unless the condition holds. */
 #define VERIFY(condition)                                                                          \

@@ -1,5 +1,5 @@
 /* Everything that vmmem asks of the operating system, beyond POSIX threads and malloc.
- * A port replaces os_linux.c. */
+ * A port replaces os_linux.c and cgroup.c. */
 #pragma once
 
 #include "support/base.h"
@@ -13,18 +13,19 @@ enum os_result {
 };
 
 /* Addresses with no memory behind them, or 0. */
-uintptr_t os_reserve(size_t size, size_t alignment);
-void os_unreserve(uintptr_t address, size_t size);
+uintptr_t os_alloc_addresses(size_t size, size_t alignment);
+void os_free_addresses(uintptr_t address, size_t size);
 
-/* Makes reserved addresses usable. They read as zero. */
+/* Puts memory behind such addresses. They read as zero. */
 bool os_commit(uintptr_t address, size_t size);
 
 /* Gives the memory back and keeps the addresses. OS_DONE also merges their mappings into one. */
 enum os_result os_discard(uintptr_t address, size_t size);
 
-/* Moves memory to reserved addresses, without copying, and leaves the source discarded.
- * OS_LOST concerns the destination. */
-enum os_result os_move(uintptr_t from, uintptr_t to, size_t size);
+/* Moves memory, without copying, to addresses that have none. The source stays mapped but loses its
+ * contents, as it may after a failure too. OS_LOST concerns the destination. After a failure,
+ * `*why` is static text for people. */
+enum os_result os_move(uintptr_t from, uintptr_t to, size_t size, const char **why);
 
 /* Chooses whether a forked child shares this memory or finds it empty. */
 bool os_share_with_children(uintptr_t address, size_t size, bool share);
@@ -44,6 +45,6 @@ size_t os_addresses_left(void);
 
 size_t os_max_mappings(void);
 
-/* Runs a full memory fence on every thread of the process. */
-bool os_can_fence_threads(void);
-void os_fence_threads(void);
+/* Runs a full memory barrier on every thread of the process. */
+bool os_has_global_barrier(void);
+void os_global_barrier(void);

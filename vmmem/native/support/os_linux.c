@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <linux/membarrier.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,6 +10,8 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "support/cgroup.h"
 
 /* Older C libraries lack these names; the kernel decides at run time. */
 #ifndef MREMAP_DONTUNMAP
@@ -33,7 +34,7 @@ __attribute__((constructor)) static void read_huge_page_switch(void) {
     huge_pages_wanted = !setting || strcmp(setting, "0") != 0;
 }
 
-/* Inaccessible until committed, so that mlockall does not fill a whole reservation. */
+/* Inaccessible until committed, so that mlockall does not fill a whole range. */
 static void *map_inaccessible(uintptr_t address, size_t size, int placement) {
     void *mapped = mmap((void *)address, size, PROT_NONE, ANONYMOUS | placement, -1, 0);
     if (mapped != MAP_FAILED)
@@ -41,7 +42,7 @@ static void *map_inaccessible(uintptr_t address, size_t size, int placement) {
     return mapped;
 }
 
-uintptr_t os_reserve(size_t size, size_t alignment) {
+uintptr_t os_alloc_addresses(size_t size, size_t alignment) {
     void *mapped = map_inaccessible(0, size + alignment, 0);
     if (mapped == MAP_FAILED)
         return 0;
@@ -53,14 +54,14 @@ uintptr_t os_reserve(size_t size, size_t alignment) {
     return start;
 }
 
-void os_unreserve(uintptr_t address, size_t size) { munmap((void *)address, size); }
+void os_free_addresses(uintptr_t address, size_t size) { munmap((void *)address, size); }
 
 bool os_commit(uintptr_t address, size_t size) {
     return mprotect((void *)address, size, PROT_READ | PROT_WRITE) == 0;
 }
 
-/* Reserves addresses again after a failed call unmapped them. False if anything is there. */
-static bool refill_hole(uintptr_t address, size_t size) {
+/* Maps addresses again after a failed call unmapped them. False if anything is there. */
+static bool map_again(uintptr_t address, size_t size) {
     void *mapped = map_inaccessible(address, size, MAP_FIXED_NOREPLACE);
     if (mapped != MAP_FAILED && mapped != (void *)address) {
         munmap(mapped, size); /* before Linux 4.17 the address is only a hint */
@@ -71,7 +72,7 @@ static bool refill_hole(uintptr_t address, size_t size) {
 
 enum os_result os_discard(uintptr_t address, size_t size) {
     /* Unlike MADV_DONTNEED, a fresh mapping works on locked memory and merges moved pages. */
-    if (map_inaccessible(address, size, MAP_FIXED) != MAP_FAILED || refill_hole(address, size))
+    if (map_inaccessible(address, size, MAP_FIXED) != MAP_FAILED || map_again(address, size))
         return OS_DONE;
     if (madvise((void *)address, size, MADV_DONTNEED) == 0)
         return OS_DONE_IN_PLACE;
@@ -82,20 +83,52 @@ static bool is_locked(uintptr_t address, size_t size) {
     return msync((void *)address, size, MS_ASYNC | MS_INVALIDATE) != 0 && errno == EBUSY;
 }
 
-enum os_result os_move(uintptr_t from, uintptr_t to, size_t size) {
+enum { MOVE_FLAGS = MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP };
+
+/* Some libraries replace mremap, to watch the process's memory. UCX 1.13 does, and drops the fifth
+ * argument, which is the destination. Moves still go through the replacement, because such a
+ * library must hear of them. */
+static const char BROKEN_BY_HOOK[] =
+    "a loaded library replaces mremap and breaks it, as UCX 1.13 does";
+
+/* Tries a move on memory of its own, past any replacement of mremap. */
+static bool kernel_can_move(void) {
+    size_t page = system_page_size();
+    char *pages = os_table_create(2 * page);
+    if (!pages)
+        return false;
+    bool moved = syscall(SYS_mremap, pages, page, page, MOVE_FLAGS, pages + page) != -1;
+    os_table_destroy(pages, 2 * page);
+    return moved;
+}
+
+enum os_result os_move(uintptr_t from, uintptr_t to, size_t size, const char **why) {
     /* MREMAP_DONTUNMAP would unlock the source's whole mapping, live neighbours included. */
-    if (is_locked(from, size))
+    if (is_locked(from, size)) {
+        *why = "the memory is locked, as by mlockall";
         return OS_REFUSED;
-    int flags = MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP;
-    if (mremap((void *)from, size, size, flags, (void *)to) != MAP_FAILED)
+    }
+    void *result = mremap((void *)from, size, size, MOVE_FLAGS, (void *)to);
+    if (result == (void *)to)
         return OS_DONE;
+    if (result != MAP_FAILED) {
+        /* The memory went to some other address, where nothing would ever free it. */
+        if (result != (void *)from)
+            munmap(result, size);
+        *why = BROKEN_BY_HOOK;
+        return OS_UNSUPPORTED;
+    }
 
     bool unsupported = errno == EINVAL || errno == ENOSYS || errno == EPERM;
-    if (refill_hole(to, size))
+    bool was_unmapped = map_again(to, size), is_mapped = !was_unmapped && errno == EEXIST;
+    *why = !unsupported        ? "the last mremap failed, perhaps for lack of memory or of mappings"
+           : kernel_can_move() ? BROKEN_BY_HOOK
+                               : "the system refuses MREMAP_DONTUNMAP, which needs Linux 5.7";
+    if (was_unmapped)
         return unsupported ? OS_UNSUPPORTED : OS_REFUSED;
     /* A call refused outright touched nothing. After any other failure, a mapping at the
-     * destination may be one that another thread has just made in the hole. */
-    return unsupported && errno == EEXIST ? OS_UNSUPPORTED : OS_LOST;
+     * destination may be one that another thread has just made there. */
+    return unsupported && is_mapped ? OS_UNSUPPORTED : OS_LOST;
 }
 
 bool os_share_with_children(uintptr_t address, size_t size, bool share) {
@@ -143,35 +176,8 @@ static size_t read_number(const char *path, size_t fallback) {
     return end == text ? fallback : number;
 }
 
-/* The lowest limit on a control group and its ancestors. Consumes `group`. */
-static size_t group_limit(const char *mount, char *group, const char *file) {
-    size_t limit = SIZE_MAX;
-    for (;;) {
-        char path[PATH_MAX];
-        if (snprintf(path, sizeof path, "%s%s/%s", mount, group, file) < (int)sizeof path)
-            limit = min_size(limit, read_number(path, SIZE_MAX));
-        char *slash = strrchr(group, '/');
-        if (!slash)
-            return limit;
-        *slash = '\0';
-    }
-}
-
 size_t os_memory_size(void) {
-    size_t size = (size_t)sysconf(_SC_PHYS_PAGES) * system_page_size();
-    char groups[4096], *rest;
-    if (!read_text("/proc/self/cgroup", groups, sizeof groups))
-        return size;
-    for (char *line = strtok_r(groups, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-        char *version1 = strstr(line, ":memory:");
-        if (version1)
-            size =
-                min_size(size, group_limit("/sys/fs/cgroup/memory", strchr(version1 + 1, ':') + 1,
-                                           "memory.limit_in_bytes"));
-        else if (strncmp(line, "0::", 3) == 0)
-            size = min_size(size, group_limit("/sys/fs/cgroup", line + 3, "memory.max"));
-    }
-    return size;
+    return min_size((size_t)sysconf(_SC_PHYS_PAGES) * system_page_size(), cgroup_memory_limit(""));
 }
 
 size_t os_addresses_left(void) {
@@ -187,19 +193,20 @@ size_t os_max_mappings(void) { return read_number("/proc/sys/vm/max_map_count", 
 
 static long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
 
-bool os_can_fence_threads(void) {
+bool os_has_global_barrier(void) {
     long commands = membarrier(MEMBARRIER_CMD_QUERY);
     return commands > 0 && (commands & MEMBARRIER_CMD_PRIVATE_EXPEDITED);
 }
 
-void os_fence_threads(void) {
+void os_global_barrier(void) {
     if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0)
         return;
-    /* Registering takes milliseconds, so it waits until a fence is first needed. */
+    /* Registering takes milliseconds, so it waits until a barrier is first needed. */
     if (membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0 &&
         membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0)
         return;
-    /* A sandbox has since forbidden the call. Outwait the other cores' store buffers instead. */
+    /* A sandbox has since forbidden the call. Sleep instead, for far longer than any processor
+     * takes to make its earlier writes visible. */
     struct timespec wait = {.tv_nsec = 20 * 1000 * 1000};
     while (nanosleep(&wait, &wait) != 0 && errno == EINTR)
         continue;

@@ -1,0 +1,521 @@
+/* vmmem: a runtime memory manager for tensors.
+ *
+ * Every function may be called from any thread, and a block may be freed by any thread.
+ * A call that fails changes nothing, except that running out of memory releases idle memory.
+ * Handles and result pointers must be valid unless a function says that it accepts NULL.
+ */
+#ifndef VMMEM_H
+#define VMMEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+/** The number in the library's SONAME. Functions are added, but never changed, under one number. */
+#define VMMEM_ABI_VERSION 0
+
+/** As a limit or a cache limit: no bound. */
+#define VMMEM_UNLIMITED SIZE_MAX
+
+/** Allocation flag: the block reads as zero. */
+#define VMMEM_ZERO 1u
+
+/** Room for the whole text of :c:func:`vmmem_allocator_summary`. */
+#define VMMEM_SUMMARY_BYTES 1280
+
+/** The result of a call. After a failure, :c:func:`vmmem_last_error` has the detail. */
+typedef enum vmmem_status {
+    /** Success. */
+    VMMEM_OK = 0,
+    /** An argument is out of range. */
+    VMMEM_INVALID_ARGUMENT = 1,
+    /** The request does not fit the limit or the device, even with idle memory released. */
+    VMMEM_OUT_OF_MEMORY = 2,
+    /** The manager has no such allocator. */
+    VMMEM_NOT_FOUND = 3,
+    /** The device does not exist, or its backend failed. */
+    VMMEM_DEVICE_ERROR = 4,
+    /** The pointer is not the start of a live block of this allocator. */
+    VMMEM_INVALID_POINTER = 5,
+    /** :c:func:`vmmem_allocator_check` found a broken invariant, or debug mode a stray write. */
+    VMMEM_CORRUPT = 6
+} vmmem_status;
+
+/** Device types, with DLPack's codes. */
+enum vmmem_device_type {
+    /** Pageable host memory. Its id is 0. */
+    VMMEM_CPU = 1,
+    /** Memory of a CUDA device. */
+    VMMEM_CUDA = 2,
+    /** Page-locked host memory. Its id is 0. */
+    VMMEM_PINNED = 3
+};
+
+/** Where memory lives. The layout is that of DLPack's ``DLDevice``. */
+typedef struct vmmem_device {
+    /** A DLPack device type. */
+    int32_t type;
+    /** The index among devices of that type. */
+    int32_t id;
+} vmmem_device;
+
+/** The kinds of allocator, with TVM's codes. */
+typedef enum vmmem_allocator_type {
+    /** In a look-up: the device's default allocator. */
+    VMMEM_DEFAULT = 0,
+    /** One backend call for each block. */
+    VMMEM_NAIVE = 1,
+    /** The page-moving pool. */
+    VMMEM_POOLED = 2
+} vmmem_allocator_type;
+
+/** An allocator's counters. They are exact whenever no call on the allocator is in flight. */
+typedef struct vmmem_stats {
+    /** Bytes in live blocks, as requested. */
+    uint64_t live_bytes;
+    /** Bytes taken from the backend, in use or idle. */
+    uint64_t reserved_bytes;
+    /** Bytes that were freed but that a stream may still be using. */
+    uint64_t pending_bytes;
+    /** The highest ``live_bytes``: exact with one thread, and close with several. */
+    uint64_t peak_live_bytes;
+    /** The highest ``reserved_bytes``; always exact. */
+    uint64_t peak_reserved_bytes;
+    /** Blocks allocated and not yet freed. */
+    uint64_t live_blocks;
+    /** Successful allocations. */
+    uint64_t allocs;
+    /** Successful frees. */
+    uint64_t frees;
+    /** Calls that took memory from the backend. */
+    uint64_t backend_allocs;
+    /** Idle pages moved to another address. */
+    uint64_t page_moves;
+} vmmem_stats;
+
+/** A reference-counted allocator. It lives until its last reference and its last block are gone. */
+typedef struct vmmem_allocator vmmem_allocator;
+
+/** A reference-counted block of memory, freed with its last reference. */
+typedef struct vmmem_block vmmem_block;
+
+/** Gives back the memory that :c:func:`vmmem_block_wrap` borrowed. */
+typedef void (*vmmem_deleter)(void *context, void *data);
+
+/** The value for :c:member:`vmmem_backend.version`. */
+#define VMMEM_BACKEND_VERSION 1
+
+/**
+ * A source of memory that a user brings. The table is copied. Its functions may be called from any
+ * thread, at the same time, and with no lock of vmmem's held, so they may call vmmem.
+ */
+typedef struct vmmem_backend {
+    /** :c:macro:`VMMEM_BACKEND_VERSION`. Later versions only add members. */
+    uint32_t version;
+    /** Passed to every function. */
+    void *context;
+    /**
+     * Allocate at least one byte. If the result is not aligned as asked, vmmem frees it and asks
+     * for a padded block. Return ``VMMEM_OUT_OF_MEMORY`` to have idle memory released and the call
+     * repeated; any other failure reaches the caller as ``VMMEM_DEVICE_ERROR``.
+     */
+    vmmem_status (*alloc)(void *context, vmmem_device device, size_t nbytes, size_t alignment,
+                          void *stream, void **ptr);
+    /**
+     * Free what ``alloc`` gave. ``stream`` is the one that it was given, under a naive allocator
+     * that tracks no streams; otherwise it is NULL.
+     */
+    void (*free)(void *context, vmmem_device device, void *ptr, size_t nbytes, void *stream);
+    /** Make an event that follows a stream's work so far. The event functions may all be NULL. */
+    vmmem_status (*event_record)(void *context, vmmem_device device, void *stream, void **event);
+    /** Store whether the event has been reached; if ``wait`` is set, wait for that first. */
+    vmmem_status (*event_poll)(void *context, void *event, bool wait, bool *done);
+    /** Dispose of an event, which may not have been reached. */
+    void (*event_destroy)(void *context, void *event);
+    /** Store the stream to allocate on when the caller names none. May be NULL. */
+    vmmem_status (*current_stream)(void *context, vmmem_device device, void **stream);
+    /**
+     * For a backend whose own ``free`` is safe with work pending: ``stream``, of ``device``, also
+     * uses the block at ``ptr``. A naive allocator then holds no freed block back. May be NULL.
+     */
+    vmmem_status (*record_stream)(void *context, vmmem_device device, void *ptr, void *stream);
+    /** Called once, when vmmem has no more use for the table. May be NULL. */
+    void (*destroy)(void *context);
+} vmmem_backend;
+
+/* ---- Library ---- */
+
+/** The loaded library's release, such as ``"0.1.0"``. The string is static. */
+const char *vmmem_version(void);
+
+/** The status of this thread's latest failure, or ``VMMEM_OK`` if it has had none. */
+vmmem_status vmmem_last_status(void);
+
+/** The message of this thread's latest failure; never NULL, and valid until its next failure. */
+const char *vmmem_last_error(void);
+
+/** Forget this thread's latest failure, so that one from a call with no result can be seen. */
+void vmmem_clear_error(void);
+
+/** Whether ``VMMEM_DEBUG=1`` was in the environment when the library was loaded. */
+bool vmmem_debug_enabled(void);
+
+/**
+ * In debug mode, say where the live block at ``ptr`` came from, for reports about it. The text is
+ * copied. Otherwise this does nothing.
+ */
+void vmmem_debug_label(vmmem_allocator *allocator, const void *ptr, const char *origin);
+
+/* ---- Manager ---- */
+
+/**
+ * Get the process-wide allocator of a type for a device, creating it on first use.
+ * ``VMMEM_DEFAULT`` gives the device's default, which is the pooled one unless it was replaced.
+ * The caller owns one reference.
+ *
+ * Fails with ``VMMEM_DEVICE_ERROR`` if the device is not available.
+ */
+vmmem_status vmmem_manager_get_or_create(vmmem_device device, vmmem_allocator_type type,
+                                         vmmem_allocator **allocator);
+
+/**
+ * Get an allocator that already exists, or fail with ``VMMEM_NOT_FOUND``. ``VMMEM_DEFAULT`` gives
+ * the default if it exists, else the device's only allocator. The caller owns one reference.
+ */
+vmmem_status vmmem_manager_get(vmmem_device device, vmmem_allocator_type type,
+                               vmmem_allocator **allocator);
+
+/**
+ * Make an allocator the default of its device. The manager takes a reference of its own.
+ * Earlier blocks still return to the allocator that made them.
+ */
+vmmem_status vmmem_manager_set_default(vmmem_allocator *allocator);
+
+/** Whether an allocator is the default of its device. Takes no lock. */
+bool vmmem_manager_is_default(const vmmem_allocator *allocator);
+
+/** Release the idle memory of every allocator, private ones too. Returns the bytes given back. */
+size_t vmmem_manager_clear(void);
+
+/* ---- Allocators ---- */
+
+/** Create a private allocator, with no limits. The caller owns one reference. */
+vmmem_status vmmem_allocator_create(vmmem_device device, vmmem_allocator_type type,
+                                    vmmem_allocator **allocator);
+
+/**
+ * Create a private allocator over a user's backend. On a CUDA device or pinned memory, a backend
+ * with no events gets CUDA's. If it refuses a table of a version that it knows, it has called
+ * ``destroy``.
+ */
+vmmem_status vmmem_allocator_create_with_backend(vmmem_device device, vmmem_allocator_type type,
+                                                 const vmmem_backend *backend,
+                                                 vmmem_allocator **allocator);
+
+/**
+ * Serve every device of a DLPack type from a user's backend, for the life of the process. Fails
+ * with ``VMMEM_INVALID_ARGUMENT`` if the type has one; it has then called ``destroy``.
+ */
+vmmem_status vmmem_register_backend(int32_t device_type, const vmmem_backend *backend);
+
+/** Add a reference. */
+void vmmem_allocator_ref(vmmem_allocator *allocator);
+
+/**
+ * Drop a reference; NULL is ignored. The last one releases idle memory. Live blocks stay valid,
+ * and the handle may still be used to free them.
+ */
+void vmmem_allocator_unref(vmmem_allocator *allocator);
+
+/**
+ * Keep the handle usable for the life of the process, for a host that cannot say when it is done
+ * with it. This is no reference: without one, the allocator keeps nothing idle.
+ */
+void vmmem_allocator_keep_handle(vmmem_allocator *allocator);
+
+/** ``VMMEM_NAIVE`` or ``VMMEM_POOLED``. */
+vmmem_allocator_type vmmem_allocator_get_type(const vmmem_allocator *allocator);
+
+/** The device whose memory the allocator hands out. */
+vmmem_device vmmem_allocator_get_device(const vmmem_allocator *allocator);
+
+/**
+ * Allocate ``nbytes``. Zero bytes give a distinct pointer, which must be freed like any other.
+ * A pool takes constant time in the number of blocks, and usually no lock for up to 64 KiB of
+ * pageable host memory.
+ *
+ * ``alignment`` is a power of two; the block is aligned to at least 64 bytes, or 256 on CUDA,
+ * whatever is asked.
+ * ``flags`` is 0 or :c:macro:`VMMEM_ZERO`.
+ *
+ * ``stream`` is NULL on the CPU. On a CUDA device the block is ready for work on that stream, and
+ * NULL is the legacy default stream; zeroing is queued on any other, and waited for on that one.
+ * The handle must stay valid until the block is freed.
+ *
+ * Fails with ``VMMEM_INVALID_ARGUMENT``, ``VMMEM_OUT_OF_MEMORY``, or ``VMMEM_DEVICE_ERROR`` (as on
+ * a stream that is capturing).
+ */
+vmmem_status vmmem_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                         unsigned flags, void *stream, void **ptr);
+
+/**
+ * Free a block; NULL is ignored. Work queued on its streams may still be using it. Fails with
+ * ``VMMEM_INVALID_POINTER`` for a foreign or interior pointer, and for a second free before the
+ * address has been handed out again.
+ */
+vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr);
+
+/**
+ * Change the size of a block of CPU memory, keeping its contents, and store its address. A pool
+ * resizes a large block where it stands if it can; a block that moves is aligned to 64 bytes. NULL
+ * allocates. This counts as a free and an allocation, and after a failure ``ptr`` is still valid.
+ */
+vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes, void **resized);
+
+/** The start of the live block that contains ``ptr``, or NULL. Safe on any address. */
+void *vmmem_allocator_base_ptr(vmmem_allocator *allocator, const void *ptr);
+
+/** Whether ``ptr`` lies in one of the allocator's live blocks. Safe on any address. */
+bool vmmem_allocator_owns(vmmem_allocator *allocator, const void *ptr);
+
+/** Read the counters. */
+void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats);
+
+/** Set both peaks to the present figures. */
+void vmmem_allocator_reset_peaks(vmmem_allocator *allocator);
+
+/** The bound on reserved bytes, or :c:macro:`VMMEM_UNLIMITED`. */
+size_t vmmem_allocator_get_limit(vmmem_allocator *allocator);
+
+/**
+ * Bound the reserved bytes, releasing idle memory as needed. Fails with
+ * ``VMMEM_INVALID_ARGUMENT`` if live blocks hold more than ``limit``.
+ */
+vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit);
+
+/** The bound on idle bytes, or :c:macro:`VMMEM_UNLIMITED`. */
+size_t vmmem_allocator_get_cache_limit(vmmem_allocator *allocator);
+
+/**
+ * Bound the idle bytes from now on; the least recently used go first.
+ * Returns the bytes given back.
+ */
+size_t vmmem_allocator_resize_cache(vmmem_allocator *allocator, size_t cache_limit);
+
+/**
+ * Give idle memory back, that in other threads' caches included, and store how many bytes that was.
+ * It first waits for the work on freed blocks: on every stream if ``stream`` is NULL, else on that
+ * one. Naming a stream also frees the blocks that were freed while it captured, so the graph must
+ * not be launched again.
+ */
+vmmem_status vmmem_allocator_release(vmmem_allocator *allocator, void *stream, size_t *released);
+
+/** Gather idle pages at consecutive addresses. Live data never moves. Returns the bytes moved. */
+size_t vmmem_allocator_compact(vmmem_allocator *allocator);
+
+/** Verify every invariant, in time linear in the number of blocks, or give ``VMMEM_CORRUPT``. */
+vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
+
+/**
+ * Describe the allocator and its largest live blocks in a few lines for people to read, cut to fit
+ * ``size`` bytes with its terminator. It visits every block. The message of an allocation that
+ * runs out of memory has this text after its first line.
+ */
+void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size);
+
+/* ---- Recording ---- */
+
+/** A log of one allocator's allocations and frees. */
+typedef struct vmmem_recording vmmem_recording;
+
+/** One call. A free may be of a block from before the recording, or one that was refused. */
+typedef struct vmmem_event {
+    /** The block. */
+    const void *ptr;
+    /** Its size, as requested; 0 for a free. */
+    size_t nbytes;
+    /** Its alignment; 0 marks a free. */
+    size_t alignment;
+    /** The allocating thread's label, or NULL. */
+    const char *label;
+} vmmem_event;
+
+/**
+ * Log every call on the allocator, from any thread, in at most ``max_bytes``. Meanwhile each call
+ * takes the allocator's lock. Fails with ``VMMEM_INVALID_ARGUMENT`` if it is being recorded
+ * already.
+ */
+vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
+                                   vmmem_recording **recording);
+
+/**
+ * The events so far, which are valid until the recording ends. Stores their number, and how many
+ * later ones were missed because it was full.
+ */
+const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *count,
+                                          uint64_t *missed);
+
+/** Stop a recording, and free it. */
+void vmmem_recording_end(vmmem_recording *recording);
+
+/** Label this thread's allocations from now on, in any recording. The text is copied; NULL ends it.
+ */
+vmmem_status vmmem_set_label(const char *label);
+
+/* ---- Streams ---- */
+
+/**
+ * Declare that ``stream`` also uses the block that contains ``ptr``. Once freed, the block is not
+ * reused until that stream has finished the work that it had then. The handle must stay valid until
+ * the block is freed or the stream is erased. For pinned memory the stream may be of any device,
+ * and a default stream is that of the calling thread's context.
+ *
+ * Fails with ``VMMEM_INVALID_ARGUMENT`` for a stream of another device, or if there are no streams.
+ */
+vmmem_status vmmem_record_stream(vmmem_allocator *allocator, const void *ptr, void *stream);
+
+/** The same for a stream of the device ``device_id``, which need not be the block's own. */
+vmmem_status vmmem_record_peer_stream(vmmem_allocator *allocator, const void *ptr, int device_id,
+                                      void *stream);
+
+/**
+ * Undo :c:func:`vmmem_record_stream`. The allocation's own stream stays, and so does one that was
+ * passed on to a backend's ``record_stream``.
+ */
+vmmem_status vmmem_erase_stream(vmmem_allocator *allocator, const void *ptr, void *stream);
+
+/** Store the stream that the block around ``ptr`` was allocated on, or NULL if it has none. */
+vmmem_status vmmem_get_stream(vmmem_allocator *allocator, const void *ptr, void **stream);
+
+/** Store whether the block around ``ptr`` was allocated on ``stream``. */
+vmmem_status vmmem_in_same_stream(vmmem_allocator *allocator, const void *ptr, void *stream,
+                                  bool *same);
+
+/* ---- CUDA ----
+ *
+ * The driver is opened by the first call that needs it. Every call uses the device's primary
+ * context, and leaves the caller's context as it was. */
+
+/** Store the number of CUDA devices. ``VMMEM_DEVICE_ERROR`` says why there are none. */
+vmmem_status vmmem_cuda_device_count(int *count);
+
+/** Store the driver's estimate of a device's free memory, and its total. */
+vmmem_status vmmem_cuda_memory_info(int device_id, size_t *free_bytes, size_t *total_bytes);
+
+/** Create a stream that does not synchronise with the legacy default stream. */
+vmmem_status vmmem_cuda_stream_create(int device_id, void **stream);
+
+/** Destroy a stream. Its queued work still runs. */
+void vmmem_cuda_stream_destroy(int device_id, void *stream);
+
+/**
+ * Store a stream's device. A default stream, or one that is capturing and so cannot be asked, is
+ * taken to be of the calling thread's context; with no context, of the first device in use.
+ */
+vmmem_status vmmem_cuda_stream_device(void *stream, int *device_id);
+
+/** Wait for a stream's work. Fails, and leaves the capture intact, if it is capturing. */
+vmmem_status vmmem_cuda_stream_synchronize(int device_id, void *stream);
+
+/**
+ * Make ``stream`` wait for the work now queued on ``other``. Does nothing if ``stream`` is
+ * capturing, and otherwise fails if ``other`` is.
+ */
+vmmem_status vmmem_cuda_stream_wait(int device_id, void *stream, int other_device_id, void *other);
+
+/**
+ * Queue a copy on a stream of the device ``device_id``. The two ranges must not overlap. It
+ * records no stream and waits for none.
+ */
+vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
+                             const void *src, size_t nbytes, int device_id, void *stream);
+
+/* ---- Reference-counted blocks ---- */
+
+/** As :c:func:`vmmem_alloc`, but gives a block with one reference. */
+vmmem_status vmmem_block_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                               unsigned flags, void *stream, vmmem_block **block);
+
+/**
+ * Take ownership of a pointer from :c:func:`vmmem_alloc`. Fails with ``VMMEM_INVALID_POINTER``
+ * unless it starts a live block of ``allocator``.
+ */
+vmmem_status vmmem_block_adopt(vmmem_allocator *allocator, void *ptr, vmmem_block **block);
+
+/**
+ * Borrow memory from elsewhere. ``deleter``, unless NULL, is called once with ``context`` and
+ * ``data``, by the thread that drops the last reference, with no lock held. It is not called if
+ * this function fails.
+ */
+vmmem_status vmmem_block_wrap(vmmem_device device, void *data, size_t nbytes, vmmem_deleter deleter,
+                              void *context, vmmem_block **block);
+
+/**
+ * Have ``watcher`` called once when the handle ends: after an allocator has taken the memory back,
+ * or before borrowed memory's deleter. It can keep streams alive for as long as the block needs
+ * them. A block takes one watcher, and two threads must not set it at once.
+ */
+vmmem_status vmmem_block_watch(vmmem_block *block, vmmem_deleter watcher, void *context);
+
+/** Add a reference. */
+void vmmem_block_ref(vmmem_block *block);
+
+/** Drop a reference; NULL is ignored. The last one frees the memory. */
+void vmmem_block_unref(vmmem_block *block);
+
+/** The number of references. */
+size_t vmmem_block_use_count(const vmmem_block *block);
+
+/**
+ * Destroy the handle and keep the memory, which the caller must pass to :c:func:`vmmem_free`.
+ * Fails with ``VMMEM_INVALID_ARGUMENT`` if the block is borrowed or has other references.
+ */
+vmmem_status vmmem_block_detach(vmmem_block *block, void **ptr);
+
+/** The block's address. */
+void *vmmem_block_data(const vmmem_block *block);
+
+/** The block's size, as requested. */
+size_t vmmem_block_size(const vmmem_block *block);
+
+/** The block's device. */
+vmmem_device vmmem_block_device(const vmmem_block *block);
+
+/** The allocator that made the block, with no new reference, or NULL if the block is borrowed. */
+vmmem_allocator *vmmem_block_allocator(const vmmem_block *block);
+
+/* ---- Flat calls, for hosts that use dlsym ---- */
+
+/** :c:func:`vmmem_alloc` from the device's default allocator. Returns NULL on failure. */
+void *vmmem_raw_alloc(int device_type, int device_id, size_t nbytes, size_t alignment,
+                      void *stream);
+
+/**
+ * Free a block of any allocator; NULL is ignored. A bad pointer is left alone and reported
+ * through :c:func:`vmmem_last_status`. If a user's backend gives addresses that another allocator
+ * also has, the owner is ambiguous: free those blocks with :c:func:`vmmem_free`.
+ */
+void vmmem_raw_free(void *ptr);
+
+/**
+ * :c:func:`vmmem_record_stream` for a block of any allocator. Returns a :c:enum:`vmmem_status`.
+ * On the CPU, only NULL is accepted.
+ */
+int vmmem_raw_record_stream(void *ptr, void *stream);
+
+/** Release the idle memory of the device's default allocator. Returns the bytes given back. */
+size_t vmmem_raw_release(int device_type, int device_id);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,165 @@
+/* The interface that every layer of an allocator implements.
+ *
+ * An allocator is a stack of layers. The innermost one, the pool or the naive allocator, takes
+ * memory from the backend. Each of the others adds one behaviour, and knows only that it has an
+ * inner layer with this same interface. All the layers of a stack share one lock.
+ *
+ * To add a layer, write one file that defines a `struct layer_ops`, and push it in manager/stack.c.
+ * Fill in only the operations that the layer changes, and leave the others NULL. */
+#pragma once
+
+#include "backends/backend.h"
+#include "support/address_tree.h"
+
+/* How far a layer should go to satisfy a request. */
+enum effort {
+    EFFORT_WARM,   /* Use only idle memory, and do not call the backend. */
+    EFFORT_NORMAL, /* Take more memory from the backend as needed. */
+    EFFORT_LAST,   /* Also wait for pending blocks, move pages, and search every hole. */
+};
+
+struct request {
+    size_t nbytes;
+    size_t alignment; /* a power of two, and at least the backend's minimum */
+    void *stream;
+    struct arena *arena; /* from open_arena, or NULL for the shared arena */
+    enum effort effort;
+    bool zero; /* A layer that has zeroed the block clears this. */
+
+    /* A layer that runs out of memory sets these, to say what is worth trying next. */
+    bool over_limit;           /* The allocator's own limit refused, and not the system. */
+    bool last_effort_may_help; /* EFFORT_LAST may succeed before anything is released. */
+};
+
+struct found_block {
+    void *base;
+    size_t nbytes;
+};
+
+typedef void (*block_visitor)(void *context, struct found_block block);
+
+/* How much to do about freed blocks that a layer has not yet passed to its inner layer. */
+enum collection {
+    COLLECT_FINISHED, /* Pass on the blocks whose work has finished. */
+    COLLECT_SETTLE,   /* Also settle the arenas of streams whose work has finished. */
+    COLLECT_ALL,      /* Wait for the work, and pass on everything that can be. */
+};
+
+enum fork_phase { FORK_PREPARE, FORK_PARENT, FORK_CHILD };
+
+/* The first member of each layer's own record. */
+struct layer {
+    const struct layer_ops *ops;
+    vmmem_allocator *allocator;
+    struct layer *inner, *outer; /* NULL at the two ends of the stack */
+    bool bypassed;               /* `init` may set it; later, see layer_set_bypassed */
+    vmmem_stats stats; /* for the blocks that pass through this layer, if it counts them */
+};
+
+/* An operation is called with the allocator's lock held, unless it is marked "unlocked". */
+struct layer_ops {
+    /* The size of the layer's record, which starts as zeros. */
+    size_t size;
+    /* Unlocked. Returns false, leaving nothing to destroy, if there is no memory. */
+    bool (*init)(struct layer *);
+
+    /* ---- Sent to the first layer that has them, which may call its inner layer in turn ---- */
+
+    /* Unlocked. Running out returns VMMEM_OUT_OF_MEMORY with no message; the manager adds one. */
+    vmmem_status (*alloc)(struct layer *, struct request *, void **ptr);
+    /* Unlocked. A bad pointer returns VMMEM_INVALID_POINTER, likewise with no message. */
+    vmmem_status (*free)(struct layer *, void *ptr);
+    /* Unlocked. Changes a live block's size without moving it, or returns false. */
+    bool (*resize)(struct layer *, void *ptr, size_t nbytes);
+
+    /* Finds the live block around an address. It may give one whose padding holds the address. */
+    bool (*find)(struct layer *, uintptr_t address, struct found_block *);
+    void (*visit)(struct layer *, block_visitor, void *context);
+    /* The text that describes a live block to people, or NULL. */
+    const char *(*label_of)(struct layer *, const void *ptr);
+
+    /* Applies the cache limit, and gives idle memory back until at most `reserved` bytes remain. */
+    void (*shrink)(struct layer *, size_t reserved);
+    /* Moves idle pages together, and returns the bytes moved. */
+    size_t (*compact)(struct layer *);
+    /* Whether a freed block would go straight back to the backend, so should not be kept waiting.
+     */
+    bool (*wants_blocks_back)(struct layer *);
+    /* Whether it still has addresses that the system refused to take back. */
+    bool (*holds_addresses)(struct layer *);
+
+    /* An arena keeps what one stream frees apart from other streams. A block returns to the arena
+     * that its request named. Settling an arena hands its free memory to the shared arena. */
+    struct arena *(*open_arena)(struct layer *);
+    void (*settle_arena)(struct layer *, struct arena *);
+    void (*close_arena)(struct layer *, struct arena *);
+
+    /* What the backend returned for the live block around an address, if it has a chunk to itself.
+     */
+    bool (*find_chunk)(struct layer *, uintptr_t address, struct chunk *);
+
+    /* Unlocked. These serve the calls in vmmem.h that are about a live block's streams. */
+    vmmem_status (*record_stream)(struct layer *, const void *ptr, int device_id, void *stream);
+    vmmem_status (*erase_stream)(struct layer *, const void *ptr, void *stream);
+    vmmem_status (*get_stream)(struct layer *, const void *ptr, void **stream);
+    vmmem_status (*in_same_stream)(struct layer *, const void *ptr, void *stream, bool *same);
+    /* Unlocked. Waits for one stream, and passes on its freed blocks, captured ones included. */
+    vmmem_status (*finish_stream)(struct layer *, void *stream);
+
+    /* ---- Sent to every layer that has them, from the innermost out ---- */
+
+    /* Corrects the counters that the inner layers gave, where this layer knows better. */
+    void (*read_stats)(struct layer *, vmmem_stats *);
+    void (*reset_peaks)(struct layer *);
+    vmmem_status (*check)(struct layer *);
+    void (*at_fork)(struct layer *, enum fork_phase);
+    /* At the end of the process, when other threads and the driver may be in any state. */
+    void (*at_exit)(struct layer *);
+
+    /* ---- Sent to every layer that has them, from the outermost in ---- */
+
+    /* Unlocked. It does all that it can, even if it then returns a failure. */
+    vmmem_status (*collect)(struct layer *, enum collection);
+    /* Unlocked, when nothing else can reach the allocator. The record is freed afterwards. */
+    void (*destroy)(struct layer *);
+};
+
+/* The first layer from `start` inwards that has an operation, or NULL. */
+#define layer_with(start, operation)                                                               \
+    ({                                                                                             \
+        struct layer *candidate = (start);                                                         \
+        while (candidate && !candidate->ops->operation)                                            \
+            candidate = candidate->inner;                                                          \
+        candidate;                                                                                 \
+    })
+
+/* Calls an operation that some layer from `start` inwards is known to have. */
+#define layer_call(start, operation, ...)                                                          \
+    ({                                                                                             \
+        struct layer *callee = layer_with(start, operation);                                       \
+        ASSERT(callee);                                                                            \
+        callee->ops->operation(callee, ##__VA_ARGS__);                                             \
+    })
+
+/* Calls an operation, or gives `fallback` if no layer from `start` inwards has it. */
+#define layer_call_or(fallback, start, operation, ...)                                             \
+    ({                                                                                             \
+        struct layer *callee = layer_with(start, operation);                                       \
+        callee ? callee->ops->operation(callee, ##__VA_ARGS__) : (fallback);                       \
+    })
+
+/* ---- `find` and `visit` for a layer that keeps its live blocks in a tree ---- */
+
+static inline bool find_in_tree(struct address_tree *live, uintptr_t address,
+                                struct found_block *found) {
+    struct tree_node *node = address_tree_find(live, address);
+    if (node)
+        *found = (struct found_block){(void *)node->start, node->nbytes};
+    return node;
+}
+
+static inline void visit_tree(struct address_tree *live, block_visitor visit, void *context) {
+    list_for_each(node, &live->nodes, struct tree_node, link) {
+        visit(context, (struct found_block){(void *)node->start, node->nbytes});
+    }
+}

@@ -1,0 +1,198 @@
+/* Recording, as the outermost layer of every allocator. It is bypassed unless a recording is under
+ * way. */
+#include <string.h>
+
+#include "core/allocator.h"
+#include "support/error.h"
+#include "support/os.h"
+
+enum { RECENT_LABELS = 256 };
+
+/* Events fill the memory from its start, and the labels' text from its end. */
+struct vmmem_recording {
+    struct layer *layer;
+    size_t size, count;
+    uint64_t missed;
+    char *text;
+    const char *recent_labels[RECENT_LABELS];
+    vmmem_event *events;
+};
+
+struct recorder {
+    struct layer layer;
+    vmmem_recording *recording; /* NULL between recordings */
+};
+
+extern const struct layer_ops recording_layer;
+
+static struct recorder *as_recorder(struct layer *layer) {
+    return container_of(layer, struct recorder, layer);
+}
+
+/* ---- Labels ---- */
+
+static pthread_key_t label_key;
+static bool have_label_key;
+
+__attribute__((constructor)) static void create_label_key(void) {
+    have_label_key = pthread_key_create(&label_key, free) == 0;
+}
+
+static char *label_of_this_thread(void) {
+    return have_label_key ? pthread_getspecific(label_key) : NULL;
+}
+
+vmmem_status vmmem_set_label(const char *label) {
+    char *old = label_of_this_thread(), *copy = label ? strdup(label) : NULL;
+    if ((label && !copy) || !have_label_key || pthread_setspecific(label_key, copy) != 0) {
+        free(copy);
+        return fail_bookkeeping();
+    }
+    free(old);
+    return VMMEM_OK;
+}
+
+/* ---- The log ---- */
+
+static bool has_room_for(const vmmem_recording *recording, size_t text_bytes) {
+    size_t room = (size_t)(recording->text - (char *)(recording->events + recording->count));
+    return room >= sizeof(vmmem_event) + text_bytes;
+}
+
+/* NULL if there is no room for the text and an event. */
+static const char *store_label(vmmem_recording *recording, const char *label) {
+    size_t length = 0, hash = 0;
+    for (; label[length]; length++)
+        hash = hash * 31 + (unsigned char)label[length];
+    const char **recent = &recording->recent_labels[hash % RECENT_LABELS];
+    if (*recent && strcmp(*recent, label) == 0)
+        return *recent;
+    if (!has_room_for(recording, length + 1))
+        return NULL;
+    recording->text -= length + 1;
+    return *recent = memcpy(recording->text, label, length + 1);
+}
+
+/* After one miss it takes nothing more, so that no event is missing between two that it holds. */
+static void append(vmmem_recording *recording, vmmem_event event, const char *label) {
+    if (recording->missed || (label && !(event.label = store_label(recording, label))) ||
+        !has_room_for(recording, 0))
+        recording->missed++;
+    else
+        recording->events[recording->count++] = event;
+}
+
+/* An alignment of 0 marks a free. */
+static void log_event(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
+    allocator_lock(layer->allocator);
+    vmmem_recording *recording = as_recorder(layer)->recording;
+    if (recording)
+        append(recording, (vmmem_event){ptr, nbytes, alignment, NULL},
+               alignment ? label_of_this_thread() : NULL);
+    allocator_unlock(layer->allocator);
+}
+
+/* ---- The layer ----
+ *
+ * A free is logged before it happens, and an allocation after. One address's events then stay in
+ * order, even when another thread gets that address as soon as it is free. */
+
+static bool recording_init(struct layer *layer) {
+    layer->bypassed = true;
+    return true;
+}
+
+static vmmem_status recording_alloc(struct layer *layer, struct request *request, void **ptr) {
+    TRY(layer_call(layer->inner, alloc, request, ptr));
+    log_event(layer, *ptr, request->nbytes, request->alignment);
+    return VMMEM_OK;
+}
+
+static vmmem_status recording_free(struct layer *layer, void *ptr) {
+    log_event(layer, ptr, 0, 0);
+    return layer_call(layer->inner, free, ptr);
+}
+
+static bool recording_resize(struct layer *layer, void *ptr, size_t nbytes) {
+    if (!layer_call_or(false, layer->inner, resize, ptr, nbytes))
+        return false;
+    log_event(layer, ptr, 0, 0);
+    log_event(layer, ptr, nbytes, layer->allocator->backend->min_alignment);
+    return true;
+}
+
+static const char *recording_label_of(struct layer *layer, const void *ptr) {
+    ASSERT_LOCKED(layer->allocator);
+    const vmmem_recording *recording = as_recorder(layer)->recording;
+    if (!recording || recording->missed)
+        return NULL;
+    for (size_t index = recording->count; index--;)
+        if (recording->events[index].ptr == ptr)
+            return recording->events[index].label;
+    return NULL;
+}
+
+const struct layer_ops recording_layer = {
+    .size = sizeof(struct recorder),
+    .init = recording_init,
+    .alloc = recording_alloc,
+    .free = recording_free,
+    .resize = recording_resize,
+    .label_of = recording_label_of,
+};
+
+/* ---- Starting and ending ---- */
+
+/* Makes `new` the layer's recording, if that is still `old`. Either may be NULL. */
+static bool replace(struct layer *layer, vmmem_recording *old, vmmem_recording *new) {
+    allocator_lock(layer->allocator);
+    bool replaced = as_recorder(layer)->recording == old;
+    if (replaced) {
+        as_recorder(layer)->recording = new;
+        layer_set_bypassed(layer, !new);
+    }
+    allocator_unlock(layer->allocator);
+    return replaced;
+}
+
+static void destroy(vmmem_recording *recording) {
+    os_table_destroy(recording->events, recording->size);
+    free(recording);
+}
+
+vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
+                                   vmmem_recording **result) {
+    if (max_bytes < sizeof(vmmem_event))
+        return fail(VMMEM_INVALID_ARGUMENT, "max_bytes must be at least %zu, got %zu",
+                    sizeof(vmmem_event), max_bytes);
+    vmmem_recording *recording = calloc(1, sizeof *recording);
+    if (!recording || !(recording->events = os_table_create(max_bytes))) {
+        free(recording);
+        return fail(VMMEM_OUT_OF_MEMORY, "no memory for a recording of %zu bytes", max_bytes);
+    }
+    recording->layer = allocator_find_layer(allocator, &recording_layer);
+    recording->size = max_bytes;
+    recording->text = (char *)recording->events + max_bytes;
+    if (!replace(recording->layer, NULL, recording)) {
+        destroy(recording);
+        return fail(VMMEM_INVALID_ARGUMENT, "the allocator is already being recorded");
+    }
+    vmmem_allocator_ref(allocator);
+    *result = recording;
+    return VMMEM_OK;
+}
+
+const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *count,
+                                          uint64_t *missed) {
+    allocator_lock(recording->layer->allocator);
+    *count = recording->count;
+    *missed = recording->missed;
+    allocator_unlock(recording->layer->allocator);
+    return recording->events;
+}
+
+void vmmem_recording_end(vmmem_recording *recording) {
+    replace(recording->layer, recording, NULL);
+    vmmem_allocator_unref(recording->layer->allocator);
+    destroy(recording);
+}

@@ -1,0 +1,164 @@
+/* Allocating and freeing: checks the arguments, enters the stack, and retries when memory is out.
+ */
+#include "manager/alloc.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "manager/registry.h"
+#include "pool/thread_cache.h"
+#include "support/error.h"
+
+static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
+                                                const struct request *request, const char *cause) {
+    vmmem_stats stats;
+    vmmem_allocator_stats(allocator, &stats);
+    size_t limit = vmmem_allocator_get_limit(allocator);
+    char limit_text[32] = "none";
+    if (limit != VMMEM_UNLIMITED)
+        snprintf(limit_text, sizeof limit_text, "%zu bytes", limit);
+    char pending_text[48] = "";
+    if (stats.pending_bytes)
+        snprintf(pending_text, sizeof pending_text, ", pending %" PRIu64 " bytes",
+                 stats.pending_bytes);
+    char summary[VMMEM_SUMMARY_BYTES];
+    vmmem_allocator_summary(allocator, summary, sizeof summary);
+    return fail(VMMEM_OUT_OF_MEMORY,
+                "out of memory on %s: requested %zu bytes at alignment %zu; live %" PRIu64
+                " bytes, reserved %" PRIu64 " bytes, limit %s%s (%s)\n%s",
+                device_name(allocator->device).text, request->nbytes, request->alignment,
+                stats.live_bytes, stats.reserved_bytes, limit_text, pending_text, cause, summary);
+}
+
+static vmmem_status attempt(vmmem_allocator *allocator, struct request *request, void **ptr) {
+    request->over_limit = request->last_effort_may_help = false;
+    vmmem_status status = layer_call(allocator_top(allocator), alloc, request, ptr);
+    ASSERT(status != VMMEM_OK || is_aligned((uintptr_t)*ptr, request->alignment));
+    return status;
+}
+
+/* Releasing idle memory makes the next requests slow, so it comes after everything else. */
+static NOINLINE vmmem_status retry(vmmem_allocator *allocator, struct request *request,
+                                   void **ptr) {
+    if (request->nbytes > vmmem_allocator_get_limit(allocator))
+        return fail_out_of_memory(allocator, request, "the request alone exceeds the limit");
+    request->effort = EFFORT_LAST;
+    vmmem_status status;
+    if (request->last_effort_may_help &&
+        (status = attempt(allocator, request, ptr)) != VMMEM_OUT_OF_MEMORY)
+        return status;
+    size_t released;
+    TRY(allocator_release(allocator, NULL, 0, &released));
+    if (!request->over_limit)
+        registry_release(&allocator->device);
+    status = attempt(allocator, request, ptr);
+    if (status != VMMEM_OUT_OF_MEMORY)
+        return status;
+    /* The failed attempt may have taken part of what it needed, which is now idle. */
+    TRY(allocator_release(allocator, NULL, 0, &released));
+    return fail_out_of_memory(allocator, request,
+                              !request->over_limit ? "the system refused more"
+                              : allocator->type == VMMEM_POOLED
+                                  ? "the pages that it needs would exceed the limit"
+                                  : "it would exceed the limit");
+}
+
+vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                             unsigned flags, void *stream, void **ptr) {
+    if (unlikely(!is_power_of_two(alignment)))
+        return fail(VMMEM_INVALID_ARGUMENT, "alignment must be a power of two, got %zu", alignment);
+    if (unlikely(flags & ~VMMEM_ZERO))
+        return fail(VMMEM_INVALID_ARGUMENT, "flags has unknown bits: %#x", flags);
+    if (unlikely(allocator->backend->current_stream) && !stream)
+        TRY(allocator->backend->current_stream(allocator->backend, &stream));
+    TRY(backend_check_stream(allocator->backend, stream));
+    if (unlikely(flags & VMMEM_ZERO) && !allocator->backend->zero)
+        return fail(VMMEM_DEVICE_ERROR, "cannot zero memory of device %s: vmmem cannot write to it",
+                    device_name(allocator->device).text);
+
+    struct request request = {
+        .nbytes = nbytes,
+        .alignment = max_size(alignment, allocator->backend->min_alignment),
+        .stream = stream,
+        .effort = EFFORT_NORMAL,
+        .zero = flags & VMMEM_ZERO,
+    };
+    if (unlikely(nbytes > allocator->capacity || alignment > LARGEST_REQUEST))
+        return fail_out_of_memory(allocator, &request, "more than the device has");
+    vmmem_status status = attempt(allocator, &request, ptr);
+    if (unlikely(status == VMMEM_OUT_OF_MEMORY))
+        status = retry(allocator, &request, ptr);
+    if (unlikely(status != VMMEM_OK))
+        return status;
+    if (unlikely(request.zero) && nbytes) {
+        status = allocator->backend->zero(allocator->backend, *ptr, nbytes, stream);
+        if (status != VMMEM_OK)
+            allocator_free(allocator, *ptr);
+    }
+    return status;
+}
+
+static vmmem_status fail_not_a_block(const void *ptr) {
+    return fail(VMMEM_INVALID_POINTER, "ptr %p is not the start of a live block of this allocator",
+                ptr);
+}
+
+/* The innermost layer disposes of an unreferenced allocator when its last block is freed. The
+ * layers around it must still exist when that call returns to them. */
+static NOINLINE vmmem_status free_with_hold(struct layer *top, void *ptr) {
+    vmmem_allocator *allocator = top->allocator;
+    if (!allocator_try_hold(allocator))
+        return VMMEM_INVALID_POINTER;
+    vmmem_status status = layer_call(top, free, ptr);
+    allocator_drop_hold(allocator);
+    return status;
+}
+
+vmmem_status allocator_free(vmmem_allocator *allocator, void *ptr) {
+    if (!ptr)
+        return VMMEM_OK;
+    struct layer *top = allocator_top(allocator);
+    vmmem_status status =
+        unlikely(top->inner) ? free_with_hold(top, ptr) : top->ops->free(top, ptr);
+    return unlikely(status == VMMEM_INVALID_POINTER) ? fail_not_a_block(ptr) : status;
+}
+
+vmmem_status vmmem_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                         unsigned flags, void *stream, void **ptr) {
+    if (likely(!flags && !stream && thread_cache_try_alloc(allocator, nbytes, alignment, ptr)))
+        return VMMEM_OK;
+    return allocator_alloc(allocator, nbytes, alignment, flags, stream, ptr);
+}
+
+vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr) {
+    struct map_entry *entry = address_map_get(&process_map, (uintptr_t)ptr);
+    if (likely(entry && entry->owner == allocator && thread_cache_try_free(entry, ptr)))
+        return VMMEM_OK;
+    return allocator_free(allocator, ptr);
+}
+
+static bool resize_in_place(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
+    return nbytes <= allocator->capacity &&
+           layer_call_or(false, allocator_top(allocator), resize, ptr, nbytes);
+}
+
+vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes, void **resized) {
+    size_t alignment = allocator->backend->min_alignment;
+    struct found_block old;
+    if (!allocator_is_host_only(allocator))
+        return fail(VMMEM_INVALID_ARGUMENT, "only CPU memory with no streams can be reallocated");
+    if (!ptr)
+        return vmmem_alloc(allocator, nbytes, alignment, 0, NULL, resized);
+    if (!allocator_find(allocator, ptr, &old) || old.base != ptr)
+        return fail_not_a_block(ptr);
+
+    void *block = ptr;
+    if (!resize_in_place(allocator, ptr, nbytes)) {
+        TRY(vmmem_alloc(allocator, nbytes, alignment, 0, NULL, &block));
+        memcpy(block, ptr, min_size(old.nbytes, nbytes));
+        vmmem_free(allocator, ptr);
+    }
+    *resized = block;
+    return VMMEM_OK;
+}

@@ -1,0 +1,19 @@
+/* The list of all allocators, for what concerns them all: fork, exit, clearing, and finding the
+ * owner of a pointer.
+ *
+ * Locks are taken in this order: registry_lock, then cache_table_lock, then an allocator's. */
+#pragma once
+
+#include "core/allocator.h"
+
+/* It also guards replacing a default allocator; see devices.c. */
+extern pthread_mutex_t registry_lock;
+
+void registry_add(vmmem_allocator *allocator);
+void registry_remove(vmmem_allocator *allocator);
+
+/* The allocator with a live block that contains `ptr`, or NULL. That block keeps it alive. */
+vmmem_allocator *registry_find_owner(const void *ptr, bool at_start);
+
+/* Releases the idle memory of one device's allocators, or of all if it is NULL. */
+size_t registry_release(const vmmem_device *device);

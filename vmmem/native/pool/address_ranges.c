@@ -1,0 +1,78 @@
+/* Adding ranges to a pool, and removing them again. */
+#include "pool/pool.h"
+#include "support/error.h"
+
+/* The size of each zone's first range. Each later one doubles the zone, if the backend agrees. */
+static const size_t first_range_bytes[ZONE_COUNT] = {[ZONE_SMALL] = GIB, [ZONE_LARGE] = 16 * GIB};
+
+static void destroy_range(struct backend *backend, struct deferred_call *call) {
+    range_destroy(backend, container_of(call, struct range, disposal));
+}
+
+void pool_dispose_of_range(struct pool *pool, struct range *range) {
+    allocator_defer(pool->layer.allocator, &range->disposal, destroy_range);
+}
+
+struct span *pool_enter_range(struct pool *pool, struct arena *arena, enum zone zone,
+                              struct range *range) {
+    ASSERT_POOL_LOCKED(pool);
+    range->zone = zone;
+    range->in_pool = (struct tree_node){.start = range->base, .nbytes = range->size};
+    list_init(&range->in_empty_segments);
+    if (heap_prepare(&arena->heaps[zone]) &&
+        address_tree_add(&pool->ranges, &range->in_pool) == TREE_ADDED)
+        return heap_add_range(&arena->heaps[zone], arena, range);
+    pool_dispose_of_range(pool, range);
+    return NULL;
+}
+
+NOINLINE vmmem_status pool_add_range(struct pool *pool, struct arena *arena,
+                                     const struct placement *placement, struct span **hole) {
+    enum zone zone = zone_for(placement->size);
+    /* A range starts on a page, so only a larger alignment than that needs extra room. */
+    size_t needed = placement->size + saturating_sub(placement->alignment, pool_page_size(pool));
+    size_t zone_bytes = 0;
+    for_each_range(range, pool) { zone_bytes += range->zone == zone ? range->size : 0; }
+    struct range *range;
+    TRY(range_create(pool->pages.backend, needed, max_size(zone_bytes, first_range_bytes[zone]),
+                     &range));
+    *hole = pool_enter_range(pool, arena, zone, range);
+    return *hole ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
+}
+
+void pool_remove_range(struct pool *pool, struct range *range) {
+    ASSERT_POOL_LOCKED(pool);
+    heap_remove_range(&pool->shared.heaps[range->zone], range);
+    address_tree_remove(&pool->ranges, &range->in_pool);
+    list_remove(&range->in_empty_segments);
+    pool_unpoison(pool, range->base, range->poisoned_bytes);
+    pool_dispose_of_range(pool, range);
+}
+
+/* Drops what the backend and the address map still keep for the shared arena's holes. Returns
+ * whether the range then has neither blocks nor memory. */
+static bool clean_holes(struct pool *pool, struct range *range) {
+    bool empty = true;
+    for (struct span *span = range->first; span; span = span->right) {
+        bool shared_hole = span->kind == SPAN_FREE && span->arena == &pool->shared;
+        empty &= shared_hole || span->kind == SPAN_LOST;
+        if (!shared_hole || !window_pages(whole_pages(span)))
+            continue;
+        pages_clear_tags(&pool->pages, whole_pages(span));
+        address_map_trim(pool->map, span_start(span), span->size);
+    }
+    for (size_t page = 0; empty && page < page_at(range, range->base + range->size); page++)
+        empty = range->pages[page].state != PAGE_RESIDENT && !range->tags[page];
+    return empty;
+}
+
+void pool_release_unused_addresses(struct pool *pool) {
+    ASSERT_POOL_LOCKED(pool);
+    for_each_range(range, pool) {
+        if (clean_holes(pool, range))
+            pool_remove_range(pool, range);
+    }
+    for (unsigned zone = 0; zone < ZONE_COUNT; zone++)
+        heap_drop_spares(&pool->shared.heaps[zone]);
+    pool->peak_placed_bytes = pool->placed_bytes;
+}

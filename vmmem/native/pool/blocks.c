@@ -1,0 +1,229 @@
+/* Allocating, freeing and resizing a block, when the thread cache's fast path could not do it.
+ * A block of up to SMALL_MAX bytes is a slot in a slab. A larger one is a span of its own. */
+#include <string.h>
+
+#include "pool/cache_table.h"
+#include "pool/pool.h"
+
+/* From this size a zeroed block takes fresh pages, so that what is never touched costs nothing. */
+#define LAZY_ZERO_MIN (32 * MIB)
+
+/* How many larger size classes a request may take a cached slot from. */
+enum { LARGER_CLASSES_TRIED = 2 };
+
+/* Merging this thread's counters first keeps its counts in order, and so keeps its peak exact. */
+static void lock_and_merge_counters(struct pool *pool, struct thread_cache *cache) {
+    allocator_lock(pool->layer.allocator);
+    if (cache)
+        cache_merge_counters(pool, cache);
+}
+
+static struct thread_cache *usable_cache(struct pool *pool, struct thread_cache *cache) {
+    if (!pool_uses_caches(pool))
+        return NULL;
+    return cache ? cache : cache_attach(pool);
+}
+
+/* Cached slots keep their slabs in use, so a request may fail although little is live. Each call
+ * takes back more of them: first this thread's, which is cheap, and then every thread's. It returns
+ * false when there is nothing more to try.
+ *
+ * The caller tries again without releasing the lock. Otherwise other threads could fill their
+ * caches again in between, and the request would fail falsely. */
+static NOINLINE bool reclaim_cached_slots(struct pool *pool, bool *flushed_all) {
+    if (*flushed_all || list_is_empty(&pool->caches))
+        return false;
+    if (!cache_drain_own(pool)) {
+        pool_flush_caches(pool);
+        *flushed_all = true;
+    }
+    return true;
+}
+
+/* ---- Small blocks ---- */
+
+/* A cache holds few slots of each class above a granule, so it often has none of the right one.
+ * A slightly larger slot is already in the cache, and using it saves taking the lock. */
+static bool pop_close_fit(struct pool *pool, const struct request *request, unsigned size_class,
+                          void **ptr) {
+    bool may_round_up = request->nbytes > GRANULE && request->alignment <= SLOT_UNIT;
+    size_t end = min_size(size_class + 1 + (may_round_up ? LARGER_CLASSES_TRIED : 0), CLASS_COUNT);
+    for (; size_class < end; size_class++)
+        if (cache_pop(pool->layer.allocator, size_class, request->nbytes, ptr))
+            return true;
+    return false;
+}
+
+static vmmem_status alloc_slot(struct pool *pool, struct request *request, unsigned size_class,
+                               void **ptr) {
+    struct thread_cache *cache = cache_of_this_thread(pool);
+    if (cache && pop_close_fit(pool, request, size_class, ptr))
+        return VMMEM_OK;
+
+    lock_and_merge_counters(pool, cache);
+    cache = usable_cache(pool, cache);
+    struct slab_lists *lists = cache ? &cache->slabs : &request->arena->slabs;
+    struct slot slot;
+    vmmem_status status;
+    bool flushed_all = false;
+    do
+        status = slab_take(pool, lists, size_class, request, &slot);
+    while (status == VMMEM_OUT_OF_MEMORY && reclaim_cached_slots(pool, &flushed_all));
+    if (status == VMMEM_OK) {
+        store_relaxed(slot.state, (uint16_t)(class_slot_size(size_class) - request->nbytes));
+        count_alloc(&pool->layer.stats, request->nbytes);
+        *ptr = slot.ptr;
+        pool_unpoison(pool, (uintptr_t)slot.ptr, request->nbytes);
+        if (cache)
+            cache_refill(pool, cache, size_class);
+    }
+    pool_enforce_cache_limit(pool);
+    allocator_unlock(pool->layer.allocator);
+    return status;
+}
+
+static NOINLINE bool free_slot(struct pool *pool, struct thread_cache *cache, struct slab *slab,
+                               void *ptr) {
+    ASSERT_POOL_LOCKED(pool);
+    struct slot slot;
+    size_t nbytes;
+    if (!slab_live_slot(slab, ptr, &slot, &nbytes))
+        return false;
+    count_free(&pool->layer.stats, nbytes);
+    pool_poison(pool, (uintptr_t)ptr, slab->entry.slot_size);
+    cache = usable_cache(pool, cache);
+    if (cache)
+        cache_keep(pool, cache, slab->size_class, slot);
+    else
+        slab_put(pool, slot);
+    return true;
+}
+
+/* ---- Large blocks ---- */
+
+static void set_map_cells(struct pool *pool, const struct span *span, struct map_entry *entry) {
+    for (uintptr_t address = span_start(span), end = span_end(span); address < end;
+         address = align_up(address + 1, MAP_STRIDE))
+        address_map_set(pool->map, address, GRANULE, entry);
+}
+
+static NOINLINE void clear_unless_known_zero(uintptr_t start, size_t nbytes,
+                                             struct window claimed) {
+    const struct range *range = claimed.range;
+    for (uintptr_t end = start + nbytes, next; start < end; start = next) {
+        size_t page = page_at(range, start);
+        next = min_size(end, page_address(range, page + 1));
+        if (page < claimed.first || page >= claimed.end || !range->pages[page].known_zero)
+            memset((void *)start, 0, next - start);
+    }
+}
+
+static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *request, void **ptr) {
+    /* If fresh pages are not zero, the manager has the backend clear the whole block. */
+    bool zero = request->zero && pool->pages.backend->properties.fresh_pages_are_zero;
+    struct placement placement = {
+        .size = align_up(max_size(request->nbytes, 1), GRANULE),
+        .alignment = max_size(request->alignment, GRANULE),
+        .kind = SPAN_BLOCK,
+        .fill = !zero                             ? FILL_ANY
+                : request->nbytes < LAZY_ZERO_MIN ? FILL_NOTING_ZERO
+                                                  : FILL_FRESH,
+    };
+    lock_and_merge_counters(pool, cache_of_this_thread(pool));
+    vmmem_status status;
+    bool flushed_all = false;
+    do
+        status = pool_place(pool, request, &placement);
+    while (unlikely(status == VMMEM_OUT_OF_MEMORY) && reclaim_cached_slots(pool, &flushed_all));
+    struct span *span = placement.span;
+    if (likely(status == VMMEM_OK)) {
+        span->entry.owner = pool->layer.allocator;
+        span->requested = request->nbytes;
+        set_map_cells(pool, span, &span->entry);
+        count_alloc(&pool->layer.stats, request->nbytes);
+        *ptr = (void *)span_start(span);
+        pool_unpoison(pool, span_start(span), request->nbytes);
+    }
+    allocator_unlock(pool->layer.allocator);
+    if (status == VMMEM_OK && zero) {
+        clear_unless_known_zero((uintptr_t)*ptr, request->nbytes, placement.claimed);
+        request->zero = false;
+    }
+    return status;
+}
+
+static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
+    ASSERT(span->kind == SPAN_BLOCK);
+    if (span_start(span) != (uintptr_t)ptr)
+        return false;
+    count_free(&pool->layer.stats, span->requested);
+    set_map_cells(pool, span, NULL);
+    pool_poison(pool, span_start(span), span->size);
+    pool_unplace(pool, span);
+    return true;
+}
+
+static bool resize_span(struct pool *pool, struct span *span, size_t nbytes) {
+    set_map_cells(pool, span, NULL);
+    bool resized = pool_resize_span(pool, span, align_up(nbytes, GRANULE));
+    set_map_cells(pool, span, &span->entry);
+    if (!resized)
+        return false;
+    pool_poison(pool, span_start(span), span->requested);
+    pool_unpoison(pool, span_start(span), nbytes);
+    count_free(&pool->layer.stats, span->requested);
+    count_alloc(&pool->layer.stats, nbytes);
+    span->requested = nbytes;
+    return true;
+}
+
+/* ---- The layer's operations ---- */
+
+static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *request, void **ptr) {
+    unsigned size_class = size_class_of(align_up(max_size(request->nbytes, 1), request->alignment));
+    ASSERT(is_aligned(class_slot_size(size_class), request->alignment));
+    vmmem_status status = alloc_slot(pool, request, size_class, ptr);
+    /* There may be room for the block as a span, though not for a slab of its class. */
+    if (unlikely(status == VMMEM_OUT_OF_MEMORY && request->effort == EFFORT_LAST))
+        return alloc_span(pool, request, ptr);
+    return status;
+}
+
+vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr) {
+    struct pool *pool = as_pool(layer);
+    ASSERT(is_power_of_two(request->alignment) && request->alignment >= SLOT_UNIT);
+    if (!request->arena)
+        request->arena = &pool->shared;
+    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE;
+    vmmem_status status = small ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
+    /* Another hole may need fewer new pages than the one that was tried. */
+    request->last_effort_may_help |= request->over_limit;
+    return status;
+}
+
+vmmem_status pool_free(struct layer *layer, void *ptr) {
+    struct pool *pool = as_pool(layer);
+    vmmem_allocator *allocator = layer->allocator;
+    struct thread_cache *cache = cache_of_this_thread(pool);
+    lock_and_merge_counters(pool, cache);
+    struct map_entry *entry = address_map_get(pool->map, (uintptr_t)ptr);
+    bool freed = entry && entry->owner == allocator &&
+                 (entry->slot_size ? free_slot(pool, cache, as_slab(entry), ptr)
+                                   : free_span(pool, as_span(entry), ptr));
+    pool_enforce_cache_limit(pool);
+    allocator_unlock_or_dispose(allocator);
+    return freed ? VMMEM_OK : VMMEM_INVALID_POINTER;
+}
+
+bool pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
+    struct pool *pool = as_pool(layer);
+    struct map_entry *entry = address_map_get(pool->map, (uintptr_t)ptr);
+    ASSERT(entry && entry->owner == layer->allocator);
+    if (entry->slot_size || nbytes <= SMALL_MAX)
+        return false;
+    lock_and_merge_counters(pool, cache_of_this_thread(pool));
+    bool resized = resize_span(pool, as_span(entry), nbytes);
+    pool_enforce_cache_limit(pool);
+    allocator_unlock(layer->allocator);
+    return resized;
+}

@@ -1,0 +1,50 @@
+/* Finding the live block around any address, and listing all the live blocks. */
+#include "pool/pool.h"
+
+bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block) {
+    struct pool *pool = as_pool(layer);
+    ASSERT_POOL_LOCKED(pool);
+    /* The address map may be shared with other pools, whose records our lock does not guard. So
+     * first make sure that the address is in one of this pool's ranges. */
+    struct tree_node *node = address_tree_find(&pool->ranges, address);
+    if (!node)
+        return false;
+    const struct range *range = container_of(node, struct range, in_pool);
+    if (range->pages[page_at(range, address)].state != PAGE_RESIDENT)
+        return false;
+    struct map_entry *entry = address_map_search_down(
+        pool->map, address, max_size(range->base, align_down(address, MAP_STRIDE)));
+    if (!entry)
+        return false;
+    if (!entry->slot_size) {
+        *block = (struct found_block){(void *)entry->start, as_span(entry)->requested};
+        return true;
+    }
+    struct slab *slab = as_slab(entry);
+    if (address >= span_end(slab->span))
+        return false;
+    struct slot slot;
+    block->base = (void *)slab_slot_address(slab, slab_index_of(slab, address));
+    return slab_live_slot(slab, block->base, &slot, &block->nbytes);
+}
+
+static void visit_slots(struct slab *slab, block_visitor visit, void *context) {
+    for (size_t index = 0; index < slab->slots; index++) {
+        struct found_block block = {.base = (void *)slab_slot_address(slab, index)};
+        struct slot slot;
+        if (slab_live_slot(slab, block.base, &slot, &block.nbytes))
+            visit(context, block);
+    }
+}
+
+void pool_visit(struct layer *layer, block_visitor visit, void *context) {
+    ASSERT_LOCKED(layer->allocator);
+    for_each_range(range, as_pool(layer)) {
+        for (const struct span *span = range->first; span; span = span->right) {
+            if (span->kind == SPAN_BLOCK)
+                visit(context, (struct found_block){(void *)span_start(span), span->requested});
+            else if (span->kind == SPAN_SLAB)
+                visit_slots(span->slab, visit, context);
+        }
+    }
+}

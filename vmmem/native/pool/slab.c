@@ -1,0 +1,150 @@
+#include "pool/slab.h"
+
+#include "pool/pool.h"
+
+/* The first slabs of a class are small, so that a part-filled slab in every class costs only a few
+ * MiB in all. They grow with the class, so that a million blocks need few slab records, and those
+ * stay in the processor's caches. */
+#define SLAB_MIN_BYTES (64 * KIB)
+#define SLAB_MAX_BYTES (512 * KIB)
+
+enum {
+    CLASS_SHARE = 64,     /* a new slab is this fraction of its class's slabs */
+    TAIL_SHARE = 128,     /* a slab's unused tail is at most this fraction of it */
+    HEADROOM_SHARE = 256, /* near the limit, a slab takes at most this fraction of what is left */
+};
+
+/* A slab of a class's usual size, plus the slots that are added to shorten its tail. */
+#define SLAB_BOUND (SLAB_MAX_BYTES + 2 * SMALL_MAX + GRANULE * TAIL_SHARE)
+
+_Static_assert(SLAB_BOUND / SLOT_UNIT < SLOT_FREE - 1, "a free slot's state can hold any index");
+_Static_assert(SLAB_BOUND *SMALL_MAX <= (uint64_t)1 << RECIPROCAL_BITS,
+               "slab_index_of is exact for every offset in a slab");
+_Static_assert(GRANULE + SMALL_MAX / 8 < SLOT_CACHED,
+               "a live slot's padding, from its alignment and its class, fits its state");
+_Static_assert(HEADROOM_SHARE >= 2 * CLASS_COUNT, "a slab of every class fits what is left");
+
+/* One usual slab in each class takes about 9 MiB. With less than that left under the limit, a
+ * program that uses many sizes would keep freeing one class's slab to make another's. So slabs
+ * shrink near the limit, to one slot if need be. A class that is really in use soon gets larger
+ * ones again, because small slabs waste more in their tails. */
+static size_t largest_slab_allowed(const struct pool *pool, unsigned size_class) {
+    size_t limit = align_down(pool->layer.allocator->limit, pool_page_size(pool));
+    size_t headroom = saturating_sub(limit, pool->placed_bytes);
+    return max_size(headroom / HEADROOM_SHARE, pool->class_bytes[size_class] / 2);
+}
+
+static size_t slab_bytes(const struct pool *pool, unsigned size_class) {
+    size_t slot_size = class_slot_size(size_class);
+    size_t usual = min_size(max_size(pool->class_bytes[size_class] / CLASS_SHARE, SLAB_MIN_BYTES),
+                            SLAB_MAX_BYTES);
+    size_t allowed = max_size(largest_slab_allowed(pool, size_class), slot_size);
+    size_t bytes = (min_size(usual, allowed) + slot_size - 1) / slot_size * slot_size;
+    while ((align_up(bytes, GRANULE) - bytes) * TAIL_SHARE > bytes && bytes + slot_size <= allowed)
+        bytes += slot_size;
+    ASSERT(align_up(bytes, GRANULE) <= SLAB_BOUND);
+    return align_up(bytes, GRANULE);
+}
+
+void slab_lists_init(struct slab_lists *lists) {
+    lists->abandoned = false;
+    for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++)
+        list_init(&lists->partial[size_class]);
+}
+
+static void add_to_lists(struct slab *slab, struct slab_lists *lists) {
+    slab->lists = lists;
+    list_append(&lists->partial[slab->size_class], &slab->link);
+}
+
+void slab_lists_share(struct pool *pool, struct slab_lists *lists) {
+    ASSERT_POOL_LOCKED(pool);
+    ASSERT(lists != &pool->shared.slabs);
+    for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
+        list_for_each(slab, &lists->partial[size_class], struct slab, link) {
+            list_remove(&slab->link);
+            add_to_lists(slab, &pool->shared.slabs);
+        }
+    }
+}
+
+static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, unsigned size_class,
+                                struct request *request) {
+    size_t slot_size = class_slot_size(size_class);
+    size_t bytes = slab_bytes(pool, size_class);
+    size_t slots = bytes / slot_size;
+    struct slab *slab = malloc(sizeof *slab + (slots + 1) * sizeof(slot_state));
+    if (!slab)
+        return VMMEM_OUT_OF_MEMORY;
+    struct placement placement = {.size = bytes, .alignment = GRANULE, .kind = SPAN_SLAB};
+    vmmem_status status = pool_place(pool, request, &placement);
+    if (status != VMMEM_OK) {
+        free(slab);
+        return status;
+    }
+
+    slab->span = placement.span;
+    slab->span->slab = slab;
+    slab->entry =
+        (struct map_entry){pool->layer.allocator, span_start(slab->span), (uint32_t)slot_size};
+    slab->reciprocal = ((uint64_t)1 << RECIPROCAL_BITS) / slot_size + 1;
+    slab->size_class = (uint16_t)size_class;
+    slab->slots = (uint16_t)slots;
+    slab->taken = slab->first_free = 0;
+    for (size_t index = 0; index <= slots; index++)
+        store_relaxed(&slab->states[index], (uint16_t)(SLOT_FREE + index + 1));
+    add_to_lists(slab, lists);
+    pool->class_bytes[size_class] += bytes;
+    address_map_set(pool->map, slab->entry.start, bytes, &slab->entry);
+    return VMMEM_OK;
+}
+
+bool slab_take_existing(struct pool *pool, struct slab_lists *lists, unsigned size_class,
+                        struct slot *slot) {
+    ASSERT_POOL_LOCKED(pool);
+    ASSERT(!lists->abandoned);
+    struct link *own = &lists->partial[size_class];
+    if (list_is_empty(own)) {
+        struct link *shared = &pool->shared.slabs.partial[size_class];
+        if (list_is_empty(shared))
+            return false;
+        struct slab *adopted = list_first(shared, struct slab, link);
+        list_remove(&adopted->link);
+        add_to_lists(adopted, lists);
+    }
+
+    struct slab *slab = list_first(own, struct slab, link);
+    size_t index = slab->first_free;
+    *slot = (struct slot){(void *)slab_slot_address(slab, index), &slab->states[index]};
+    ASSERT(index < slab->slots && load_relaxed(slot->state) >= SLOT_FREE);
+    slab->first_free = load_relaxed(slot->state) - SLOT_FREE;
+    store_relaxed(slot->state, SLOT_CACHED);
+    if (++slab->taken == slab->slots)
+        list_remove(&slab->link);
+    return true;
+}
+
+vmmem_status slab_take(struct pool *pool, struct slab_lists *lists, unsigned size_class,
+                       struct request *request, struct slot *slot) {
+    vmmem_status status = VMMEM_OK;
+    while (status == VMMEM_OK && !slab_take_existing(pool, lists, size_class, slot))
+        status = create_slab(pool, lists, size_class, request);
+    return status;
+}
+
+void slab_put(struct pool *pool, struct slot slot) {
+    struct slab *slab = as_slab(address_map_get(pool->map, (uintptr_t)slot.ptr));
+    ASSERT_POOL_LOCKED(pool);
+    ASSERT(slab->taken > 0 && load_relaxed(slot.state) <= SLOT_CACHED);
+    store_relaxed(slot.state, SLOT_FREE + slab->first_free);
+    slab->first_free = (uint16_t)(slot.state - slab->states);
+    if (slab->taken-- == slab->slots)
+        add_to_lists(slab, slab->lists->abandoned ? &pool->shared.slabs : slab->lists);
+    if (slab->taken)
+        return;
+    list_remove(&slab->link);
+    address_map_set(pool->map, slab->entry.start, slab->span->size, NULL);
+    pool->class_bytes[slab->size_class] -= slab->span->size;
+    pool_unplace(pool, slab->span);
+    free(slab);
+}
