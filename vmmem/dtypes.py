@@ -1,5 +1,8 @@
 """Data types: DLPack's (code, bits, lanes), under TVM's names."""
 
+import contextlib
+import functools
+import importlib
 import re
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +15,7 @@ class Scalar(NamedTuple):
     code: int
     bits: int
     format: str = ""
-    """For the buffer protocol. The types that have one are NumPy's own."""
+    """The buffer protocol's format code. Only NumPy's built-in types have one."""
 
 
 _FLOAT8_KINDS = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
@@ -36,6 +39,7 @@ SCALARS: dict[str, Scalar] = {
 }
 _NAME_BY_CODE = {(scalar.code, scalar.bits): name for name, scalar in SCALARS.items()}
 _MAX_LANES = 2**16 - 1
+_NAME_WITH_LANES = re.compile(r"(\w+)x([1-9][0-9]{0,4})")
 
 
 class DataType(str):
@@ -52,6 +56,8 @@ class DataType(str):
         if type(dtype) is DataType:
             return dtype
         scalar, lanes = _parse(dtype)
+        if not SCALARS[scalar].format:
+            _import_ml_dtypes_once()
         return super().__new__(cls, scalar if lanes == 1 else f"{scalar}x{lanes}")
 
     @property
@@ -97,7 +103,7 @@ DTypeLike: TypeAlias = str | type | np.dtype[Any]
 
 
 def _split_lanes(name: str) -> tuple[str, int]:
-    match = None if name in SCALARS else re.fullmatch(r"(\w+)x([1-9][0-9]{0,4})", name)
+    match = None if name in SCALARS else _NAME_WITH_LANES.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, 1)
 
 
@@ -113,11 +119,12 @@ def _parse(dtype: Any) -> tuple[str, int]:
     if parsed is None:
         error = InvalidValueError if isinstance(dtype, str) else InvalidTypeError
         raise error(f"unknown dtype {dtype!r}")
-    if parsed.name not in SCALARS or parsed.fields is not None or not parsed.isnative:
+    name = numpy_name(parsed)
+    if name not in SCALARS or parsed.fields is not None or not parsed.isnative:
         raise InvalidValueError(
             f"dtype {dtype!r} is not supported: DLPack has only numbers in native byte order"
         )
-    return parsed.name, 1
+    return name, 1
 
 
 def from_code(code: int, bits: int, lanes: int) -> DataType:
@@ -126,18 +133,35 @@ def from_code(code: int, bits: int, lanes: int) -> DataType:
     return DataType(f"{_NAME_BY_CODE[code, bits]}x{lanes}")
 
 
+def numpy_name(dtype: np.dtype[Any]) -> str:
+    """The name of a NumPy type, which for those that vmmem supports is a key of ``SCALARS``.
+
+    ``dtype.name`` imports a module, which fails once the interpreter is exiting.
+    """
+    if issubclass(dtype.type, np.integer) and dtype.kind in "iu":  # longlong is int64 too
+        return f"{'uint' if dtype.kind == 'u' else 'int'}{8 * dtype.itemsize}"
+    return str(dtype.type.__name__)
+
+
+def _import_ml_dtypes() -> None:
+    """Importing it registers its types with NumPy, under the names that vmmem uses."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ml_dtypes")
+
+
+# An array may first be converted in a __del__ at exit, when nothing can be imported any more. So
+# the import is tried as soon as a program names a type that needs it.
+_import_ml_dtypes_once = functools.cache(_import_ml_dtypes)
+
+
 def numpy_scalar(dtype: DataType) -> np.dtype[Any]:
     """NumPy's type for one lane. It gives a byte to each value of a packed type."""
     name = dtype.scalar
-    if SCALARS[name].format:
-        return np.dtype(name)
-    try:
-        import ml_dtypes
-
-        scalar: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(scalar)
-    except (ImportError, AttributeError):
+    if name not in np.sctypeDict:
+        _import_ml_dtypes()
+    if name not in np.sctypeDict:
         raise ExchangeError(
             f"NumPy has no dtype {name}. Install a release of ml_dtypes that has it, "
             "or view the array as uint8 for its bytes"
-        ) from None
+        )
+    return np.dtype(name)

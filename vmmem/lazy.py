@@ -1,7 +1,7 @@
 """Subpackages load their contents on first use, so that importing vmmem stays quick.
 
-The top package does not: Python 3.11 looks up every name of a module that has a ``__getattr__``
-the slow way, which would add a seventh to ``vmmem.empty``.
+The top package loads everything at once. In Python 3.11, giving a module a ``__getattr__`` slows
+the lookup of all its names, which would make a call of ``vmmem.empty`` about 14% slower.
 """
 
 import importlib
@@ -9,18 +9,22 @@ import sys
 from collections.abc import Mapping, Sequence
 
 
-def defer(package: str, homes: Mapping[str, Sequence[str]]) -> None:
-    """``homes`` maps relative modules to the names that they give; ``"."`` gives submodules."""
+def defer(package: str, sources: Mapping[str, Sequence[str]]) -> None:
+    """Make ``package`` import each of some names when it is first used.
+
+    ``sources`` maps a relative module path to the names that the module defines. The names under
+    ``"."`` are the package's own submodules.
+    """
     scope = vars(sys.modules[package])
-    home_of = {name: home for home, names in homes.items() for name in names}
+    module_of = {name: module for module, names in sources.items() for name in names}
 
     def find(name: str) -> object:
-        if name not in home_of:
+        if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if home_of[name] == ".":
+        if module_of[name] == ".":
             return importlib.import_module(f".{name}", package)
         return scope.setdefault(
-            name, getattr(importlib.import_module(home_of[name], package), name)
+            name, getattr(importlib.import_module(module_of[name], package), name)
         )
 
     scope.update(__getattr__=find, __dir__=lambda: {*scope, *scope["__all__"]})

@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Parses and formats sizes in bytes, with units."""
 
 import re
 from fractions import Fraction

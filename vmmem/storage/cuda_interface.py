@@ -24,14 +24,15 @@ def describe(array: NDArray) -> dict[str, Any]:
     strides = [stride * lanes * scalar.itemsize for stride in array.strides]
     if lanes > 1:
         strides.append(scalar.itemsize)
-    home, *others = ordering.all_streams(array.storage)
-    home = home.from_any_thread()
-    ordering.make_wait(home, others)
+    # The interface can name only one stream, so the allocation stream waits for the others.
+    stream, *others = ordering.all_streams(array.storage)
+    stream = stream.from_any_thread()
+    ordering.make_wait(stream, others)
     return {
         "version": 3,
         "shape": numpy_shape(array),
         "typestr": scalar.str,
         "data": (array.data_ptr if array.nbytes else 0, array.readonly),
         "strides": None if array.is_contiguous else tuple(strides),
-        "stream": home.handle,
+        "stream": stream.handle,
     }

@@ -16,13 +16,21 @@ if TYPE_CHECKING:
 _MAX_DIMS = 64
 
 
+def address_of(values: np.ndarray[Any, Any]) -> int:
+    """``values.ctypes.data`` imports a module, which fails once the interpreter is exiting."""
+    return int(values.__array_interface__["data"][0])
+
+
 def _view_as(array: NDArray, dtype: str) -> np.ndarray[Any, Any]:
     same = _ext.strided_view(array.storage, array.offset, array.shape, array.strides, dtype)
     return np.asarray(memoryview(same))
 
 
 def raw_view(array: NDArray) -> np.ndarray[Any, Any]:
-    """The same bits, in a type that NumPy has. Arrays of one shape and dtype give one shape."""
+    """View the array's bits through a dtype that NumPy has, even without ml_dtypes.
+
+    The view's shape may differ from the array's, but depends only on its shape and dtype.
+    """
     dtype = array.dtype
     if SCALARS[dtype.scalar].format:
         return np.asarray(memoryview(array))
@@ -35,6 +43,7 @@ def raw_view(array: NDArray) -> np.ndarray[Any, Any]:
 
 
 def typed_view(array: NDArray) -> np.ndarray[Any, Any]:
+    """View the array's values. Lanes become a last axis."""
     if array.dtype.bits < 8:
         raise ExchangeError(
             f"NumPy cannot view {array!r}, because {array.dtype} is packed; "

@@ -1,7 +1,8 @@
-"""Pickles name this module's ``restore`` functions, so those must keep their names and arguments.
+"""Pickling of arrays and storages.
 
-Format 1 is ``restore(1, shape, dtype, device, payload)``: two names as strings, and the elements'
-bytes in row-major, little-endian order.
+Stored pickles refer to this module's ``restore`` functions, so those must keep their names and
+arguments. Format 1 is ``restore(1, shape, dtype, device, payload)``. The dtype and the device are
+strings, and the payload is the elements' bytes in row-major, little-endian order.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from vmmem.devices import as_device, cpu
 from vmmem.errors import InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import transfers
+from vmmem.storage.host_views import address_of
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
@@ -38,11 +40,12 @@ def restore(version: int, *fields: Any) -> NDArray:
         )
     shape, dtype, device, payload = fields
     raw = np.frombuffer(payload, np.uint8)
-    address = raw.ctypes.data
 
-    # A buffer passed out of band is shared, as NumPy shares it, if it is as good as our own.
+    # Like NumPy, share a buffer that was passed out of band, but only if it is writable and
+    # aligned as a new array would be.
     in_band = isinstance(payload, bytes | bytearray)
-    usable = raw.flags.writeable and address % _ALIGNMENT == 0 and as_device(device) == cpu()
+    aligned = address_of(raw) % _ALIGNMENT == 0
+    usable = raw.flags.writeable and aligned and as_device(device) == cpu()
     if usable and not in_band:
         storage = transfers.borrow(raw)
     else:
@@ -54,5 +57,5 @@ def restore(version: int, *fields: Any) -> NDArray:
 
 
 def restore_storage(contents: NDArray) -> Storage:
-    # copy.copy passes the original's own view here, and a copy must not be the same object.
+    # Under copy.copy, `contents` is a view of the original storage, so it has to be copied.
     return contents.copyto(contents.device).storage
