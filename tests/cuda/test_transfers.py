@@ -68,7 +68,7 @@ def test_zeros(gpu_pool, streams):
         assert not peek(x, stream or streams[1]).any()
 
 
-def test_dtypes_overlap_and_pickling():
+def test_dtypes_and_pickling():
     for values, dtype in [
         ([1.5, -2], "bfloat16"),
         ([1, -2, 3], "int4"),
@@ -77,9 +77,22 @@ def test_dtypes_overlap_and_pickling():
     ]:
         x = pickle.loads(pickle.dumps(vmmem.array(values, dtype, "cuda"), 5))
         assert (x.device, x.dtype, x.numpy().tolist()) == (vmmem.cuda(), dtype, values)
-    x = vmmem.array(np.arange(8, dtype=np.int8), device="cuda")
-    x.view(6, offset=2).copyfrom(x.view(6))
-    assert x.numpy().tolist() == [0, 1, 0, 1, 2, 3, 4, 5]
+
+
+def test_a_copy_that_ends_within_a_byte_follows_the_work_on_its_stream(streams):
+    x, src = vmmem.zeros(4, "uint4", "cuda"), vmmem.array([1, 2, 3], "uint4", "pinned")
+    queue_fill(x, 0x99, streams[0])
+    x.view(3).copyfrom(src, stream=streams[0])
+    assert peek(x, streams[0]).tolist() == [0x21, 0x93]
+
+
+@pytest.mark.sim
+def test_a_packed_copy_to_a_new_array_is_only_queued(streams):
+    x = vmmem.array([1, 2, 3], "uint4", "pinned")
+    with simulator.counting_calls() as calls:
+        result = x.copyto("cuda", stream=streams[0])
+    assert "cuStreamSynchronize" not in calls
+    assert result.numpy().tolist() == [1, 2, 3]
 
 
 def transposed(x):

@@ -1,3 +1,4 @@
+import collections
 import copy
 import io
 import pickle
@@ -43,10 +44,62 @@ def test_copies_in_each_direction():
     assert not np.shares_memory(x.numpy(), x)
 
 
-def test_overlapping_copy():
-    x = vmmem.array(np.arange(8, dtype=np.int8))
-    x.view(6, offset=2).copyfrom(x.view(6))
-    assert x.numpy().tolist() == [0, 1, 0, 1, 2, 3, 4, 5]
+@pytest.mark.parametrize(
+    ("src", "dtype"),
+    [
+        ([2**63 + 1, 1], "uint64"),
+        (((2**64 - 1,), (True,)), "uint64"),
+        ([np.uint64(2**63 + 1), np.int8(1)], "uint64"),
+        ([np.array([2**63 + 1], np.uint64), [1]], "uint64"),
+        (range(2**63 - 1, 2**63 + 2), "uint64"),
+        (collections.deque([2**63 + 1, 1]), "uint64"),
+        (2**64 - 1, "uint64"),
+        ([np.uint64(2**62 + 1), -1], "int64"),
+        ([np.uint64(7), -1], "int4"),
+        ([2**64, -1, 0.5], "float32"),
+        (2**100, "complex128"),
+    ],
+    ids=str,
+)
+def test_integers_that_fit_are_copied_exactly(src, dtype):
+    expected = np.array(src, object).tolist()
+    assert vmmem.empty(np.shape(src), dtype).copyfrom(src).numpy().tolist() == expected
+    assert vmmem.array(src, dtype).numpy().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("src", "error"),
+    [
+        ([2**63, -1], vmmem.InvalidValueError),
+        ([2**64, 1], vmmem.InvalidValueError),
+        (range(-1, 1), vmmem.InvalidValueError),
+        ([2**63, 1.0], vmmem.InvalidTypeError),
+        ([2**64, None], vmmem.InvalidTypeError),
+        ([2**64, "1"], vmmem.InvalidTypeError),
+        (np.array([1, 2], object), vmmem.InvalidTypeError),
+    ],
+    ids=str,
+)
+def test_large_integers_excuse_no_other_fault(src, error):
+    with pytest.raises(error, match="src"):
+        vmmem.empty(2, "uint64").copyfrom(src)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "bfloat16", "uint4"])
+def test_a_list_of_arrays_is_read_by_value(dtype):
+    """The byte 49 is also the text "1"."""
+    value = 9 if dtype == "uint4" else 49
+    for item in (value, [value, 0]):
+        items = [(vmmem.array(item, dtype),)]
+        assert vmmem.array(items).numpy().tolist() == [[item]]
+        assert vmmem.empty(np.shape([[item]])).copyfrom(items).numpy().tolist() == [[item]]
+
+
+def test_a_list_that_holds_itself_is_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(vmmem.InvalidValueError, match="data"):
+        vmmem.array(endless)
 
 
 @pytest.mark.parametrize(

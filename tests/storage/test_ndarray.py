@@ -1,9 +1,11 @@
 import inspect
+import sys
+import textwrap
 import weakref
 
 import numpy as np
 import pytest
-from support import run_python
+from support import run, run_python
 
 import vmmem
 
@@ -79,6 +81,53 @@ def test_a_view_is_bounded_by_its_array_not_the_storage():
         inner.view(4, offset=4)
     with pytest.raises(ValueError, match="not contiguous"):
         vmmem.from_dlpack(np.zeros((3, 2)).T).view(6)
+
+
+AT_EXIT = """
+    import copy, sys
+    import numpy as np
+    import vmmem
+    from vmmem.dtypes import SCALARS
+
+    def use(x):
+        values = x.numpy()
+        assert values.tobytes() == bytes(values.nbytes)
+        for src in (np.ones(values.shape, bool), np.ones(values.shape, bool).tolist()):
+            x.copyfrom(src if x.dtype.scalar != "int1" else -np.int8(src))
+        expected = x.numpy().tobytes()
+        assert expected != values.tobytes()
+        x.copyfrom(x)
+        restore, arguments = x.__reduce_ex__(5)
+        for same in (
+            x.copyto("cpu"),
+            vmmem.array(x.numpy(), x.dtype),
+            vmmem.array(x.numpy()),
+            vmmem.array([x]),
+            vmmem.from_dlpack(x.__dlpack__()),
+            copy.deepcopy(x),
+            copy.copy(x.storage).alloc_ndarray(0, x.shape, x.dtype),
+            restore(*arguments),
+        ):
+            assert same.numpy().tobytes() == expected, repr(same)
+
+    class Global:
+        def __del__(self):
+            assert sys.meta_path is None
+            for x in self.arrays:
+                use(x)
+            print(len(self.arrays) - len(SCALARS))
+
+    last = Global()
+    names = [*SCALARS, "float32x4", "int4x2"]
+    last.arrays = [vmmem.zeros(3, name, sys.argv[1]) for name in names]
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_arrays_work_in_a_finalizer_at_exit(device):
+    """Nothing can be imported then, and nothing here has been used before."""
+    result = run(sys.executable, "-P", "-c", textwrap.dedent(AT_EXIT), device)
+    assert (result.stdout, result.stderr) == ("2\n", "")
 
 
 def test_hostile_use_raises_and_never_crashes():

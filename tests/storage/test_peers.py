@@ -50,6 +50,25 @@ def test_torch_edge_cases(torch):
     assert vmmem.empty(2).copyfrom(halves).numpy().tolist() == [0.5, 1.5]
 
 
+def test_torch_s_lazy_signs_are_applied_or_refused(torch):
+    conjugate = torch.tensor([1 + 2j, 3 - 4j]).conj()
+    for lazy, expected in [(conjugate, [1 - 2j, 3 + 4j]), (conjugate.imag, [-2, 4])]:
+        same_dtype = vmmem.array(lazy)
+        for result in (
+            same_dtype,
+            vmmem.empty(2, same_dtype.dtype).copyfrom(lazy),
+            vmmem.array(lazy, "complex128"),
+            vmmem.empty(2, "complex128").copyfrom(lazy),
+            vmmem.from_dlpack(lazy.resolve_conj().resolve_neg()),
+        ):
+            assert result.numpy().tolist() == expected
+        with pytest.raises(vmmem.ExchangeError, match=r"resolve_(neg|conj)\(\)"):
+            vmmem.from_dlpack(lazy)
+        for in_a_list in ([lazy], list(lazy)):
+            with pytest.raises(RuntimeError, match="resolve_"):
+                vmmem.array(in_a_list)
+
+
 @pytest.mark.parametrize(
     "source",
     [VALUES[::-1], VALUES[:1][::-1], VALUES.T, np.broadcast_to(VALUES[0], (3, 6))],

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 _VERSION = (1, 3)
 _SIZE_END = 2**63
 
+# PyTorch's methods that test for a lazy operation, and that apply it.
+_LAZY_OPERATIONS = {"is_neg": "resolve_neg", "is_conj": "resolve_conj"}
+
 
 def is_ndarray(value: object) -> TypeGuard[NDArray]:
     return isinstance(value, _ext.NDArrayBase)
@@ -33,14 +36,14 @@ def _accepts_versioned(max_version: Any) -> bool:
 def _destination(array: NDArray, dl_device: object) -> Device:
     source = array.device
     if dl_device is None:
-        return cpu() if source.type == PINNED else source  # few consumers know the pinned code
+        return cpu() if source.type == PINNED else source  # few consumers accept pinned memory
     if dl_device == source or (dl_device == cpu() and source.type in (CUDA, PINNED)):
         return as_device(dl_device)
     raise ExchangeError(f"cannot export {array!r} to dl_device {dl_device!r}")
 
 
 def _consumer_stream(stream: object, device: Device) -> StreamRef | None:
-    """None if the consumer needs no ordering."""
+    """The stream that a DLPack ``stream`` argument names, or None if it asks for no ordering."""
     if device.type != CUDA:
         refuse_stream(stream, device)
         return None
@@ -49,11 +52,13 @@ def _consumer_stream(stream: object, device: Device) -> StreamRef | None:
     return None if isinstance(stream, int) and stream == -1 else resolve_stream(stream, device)
 
 
-def _hand_over(array: NDArray, consumer: StreamRef | None) -> None:
+def _order_consumer(array: NDArray, consumer: StreamRef | None) -> None:
+    """Make the consumer's stream wait for the work that is queued on the array."""
     if consumer is None:
         return
     ordering.make_wait(consumer, ordering.all_streams(array.storage))
-    # Any other handle may be dead by the time that the consumer lets go.
+    # Record the stream only if vmmem can keep it alive. Its owner may destroy any other stream
+    # before the memory is freed.
     if (kept := survivor(consumer)) is not None:
         ordering.record(array.storage, kept)
 
@@ -81,11 +86,29 @@ def export(
         array = array.copyto(device)
     if array.device.type == PINNED:
         ordering.wait_on_host(array.storage)
-    _hand_over(array, consumer)
+    _order_consumer(array, consumer)
     return _ext.export_capsule(array, device, versioned, copied)
 
 
+def lazy_operations(tensor: object) -> list[str]:
+    """The methods to call on a PyTorch tensor before its memory holds its values.
+
+    ``z.conj()`` and ``z.conj().imag`` share the memory of ``z``, and only set a flag that changes
+    the sign. DLPack has no such flag, and PyTorch exports a negated tensor without it.
+    """
+    return [
+        resolve
+        for test, resolve in _LAZY_OPERATIONS.items()
+        if hasattr(tensor, resolve) and getattr(tensor, test)()
+    ]
+
+
 def _request_capsule(producer: Any, stream: object) -> object:
+    for resolve in lazy_operations(producer):
+        raise ExchangeError(
+            "cannot share a tensor that is lazily negated or conjugated, because its memory holds "
+            f"other values; call its {resolve}() first, or copy it with vmmem.array"
+        )
     device = (
         Device(*producer.__dlpack_device__()) if hasattr(producer, "__dlpack_device__") else cpu()
     )
@@ -97,8 +120,11 @@ def _request_capsule(producer: Any, stream: object) -> object:
         return producer.__dlpack__(**arguments)
 
 
-def _tidy_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Fill in missing strides, and replace those that are never used, which may hold anything."""
+def _normal_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Use row-major strides where the producer gave none, or where they do not matter.
+
+    A producer may leave any number as the stride of an empty tensor, or of a dimension of one.
+    """
     empty = 0 in shape
     return tuple(
         strides[dim]
@@ -111,18 +137,18 @@ def _tidy_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int
 def _byte_bounds(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: DataType
 ) -> tuple[int, int]:
-    """The lowest byte and the end of the highest, from the first element."""
+    """The range of bytes that the elements span, as offsets from the first element."""
     bits = dtype.bits * dtype.lanes
     unpacked_bytes = math.prod(filter(None, shape)) * dtype.lanes * max(dtype.bits // 8, 1)
     if min(shape, default=0) < 0 or unpacked_bytes >= _SIZE_END:
         raise ExchangeError(f"the DLPack tensor's shape {shape} is negative or too large")
-    if bits % 8 and strides != _tidy_strides(shape, ()):
+    if bits % 8 and strides != _normal_strides(shape, ()):
         raise ExchangeError(f"a DLPack tensor of packed {dtype} cannot have strides {strides}")
     if 0 in shape:
         return 0, 0
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    lowest = sum(reach for reach in reaches if reach < 0)
-    highest = sum(reach for reach in reaches if reach > 0)
+    spans = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    lowest = sum(span for span in spans if span < 0)
+    highest = sum(span for span in spans if span > 0)
     return lowest * bits // 8, ((highest + 1) * bits + 7) // 8
 
 
@@ -140,7 +166,7 @@ def from_dlpack(obj: object, *, stream: object = None) -> NDArray:
     CUDA memory is made ready for work on ``stream``, by default the legacy one.
     """
     if is_ndarray(obj):
-        _hand_over(obj, _consumer_stream(stream, obj.device))
+        _order_consumer(obj, _consumer_stream(stream, obj.device))
         return _ext.strided_view(obj.storage, obj.offset, obj.shape, obj.strides, obj.dtype)
     capsule = _request_capsule(obj, stream) if hasattr(obj, "__dlpack__") else obj
     data, byte_offset, place, code, shape, strides, padded = _ext.inspect_capsule(capsule)
@@ -148,7 +174,7 @@ def from_dlpack(obj: object, *, stream: object = None) -> NDArray:
     device, dtype = _import_device(place), from_code(*code)
     if padded and dtype.bits < 8:
         raise ExchangeError(f"the DLPack tensor pads each {dtype} to a byte; only packed is known")
-    strides = _tidy_strides(shape, strides)
+    strides = _normal_strides(shape, strides)
     low, high = _byte_bounds(shape, strides, dtype)
     first = data + byte_offset
     if high > low and not (data and first + low > 0 and first + high < _SIZE_END):
@@ -156,8 +182,8 @@ def from_dlpack(obj: object, *, stream: object = None) -> NDArray:
             f"the DLPack tensor at {first:#x}, with shape {shape} and strides {strides}, "
             "does not lie in the address space"
         )
-    home = _consumer_stream(stream, device)
+    allocation_stream = _consumer_stream(stream, device)
     storage = _ext.consume_capsule(capsule, first + low, high - low, device)
-    if home is not None:
-        storage._keep_streams(BlockStreams(home, borrowed=True))
+    if allocation_stream is not None:
+        storage._keep_streams(BlockStreams(allocation_stream, borrowed=True))
     return _ext.strided_view(storage, -low, shape, strides, dtype)

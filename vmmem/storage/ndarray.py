@@ -10,7 +10,7 @@ import numpy as np
 from vmmem.devices import DeviceLike, as_device
 from vmmem.errors import InvalidTypeError
 from vmmem.native import _ext
-from vmmem.storage import copies, cuda_interface, dlpack, host_views, pickling
+from vmmem.storage import conversion, copies, cuda_interface, dlpack, host_views, pickling
 
 
 @final
@@ -43,10 +43,12 @@ class NDArray(_ext.NDArrayBase):
         """Overwrite this array with another of the same shape, and return it.
 
         An NDArray must have the same dtype. Other data is converted, unless that would change its
-        kind, as from float to integer. The two may overlap.
+        kind, as from float to integer. The two may overlap: the result is as if ``src`` had been
+        copied first.
 
         With ``stream``, a copy between CUDA and pinned memory is only queued, and the stream is
-        recorded on both arrays. Every other copy has finished when the call returns.
+        recorded on both arrays. Every other copy has finished when the call returns, and so has
+        one of packed values that end within a byte.
         """
         copies.copy_into(self, src, stream)
         return self
@@ -61,7 +63,7 @@ class NDArray(_ext.NDArrayBase):
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy in NumPy, as in TVM. Lanes become a last axis, and packed types are unpacked."""
-        return copies.to_numpy(self)
+        return conversion.to_numpy(self)
 
     @property
     def stream(self) -> object:
