@@ -72,7 +72,7 @@ def pack(values: np.ndarray[Any, Any], scalar: np.dtype[Any], bits: int, out: By
     # NumPy's flat iterator takes any strides, but is slower, and limited to 32 dimensions.
     flat = values.reshape(-1) if values.flags.c_contiguous else values.squeeze().flat
     for start in range(0, values.size, _PIECE_VALUES):
-        piece = flat[start : start + _PIECE_VALUES].astype(scalar, copy=False)
+        piece = np.asarray(flat[start : start + _PIECE_VALUES], scalar)
         packed = _pack_piece(piece.view(np.uint8), bits)
         if low_bits := len(piece) * bits % 8:
             packed[-1] = merge_byte(int(out[-1]), int(packed[-1]), low_bits)
