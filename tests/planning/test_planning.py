@@ -45,16 +45,16 @@ def small_case(seed, most=7):
         buffer = Lifetime(
             index, lower, lower + dice.randint(1, 4), scale * dice.randrange(5), alignment
         )
-        pin = alignment * dice.randrange(4)
-        pins = [other for other in buffers if other.offset is not None]
-        if dice.random() < 0.1 and not any(clash(buffer, pin, p, p.offset) for p in pins):
-            buffer = buffer._replace(offset=pin)
+        offset = alignment * dice.randrange(4)
+        fixed = [other for other in buffers if other.offset is not None]
+        if dice.random() < 0.1 and not any(clash(buffer, offset, p, p.offset) for p in fixed):
+            buffer = buffer._replace(offset=offset)
         buffers.append(buffer)
     return buffers
 
 
-def cut_up(seed, pieces, height=256):
-    """The pieces of a rectangle, which therefore fit its height exactly."""
+def pieces_of_a_rectangle(seed, pieces, height=256):
+    """Cuts a rectangle up at random. The pieces can therefore fill its height exactly."""
     dice, cut = random.Random(seed), [(0, 1000, height)]
     while len(cut) < pieces:
         cut.sort(key=lambda piece: (piece[1] - piece[0]) * piece[2] * dice.random())
@@ -101,7 +101,7 @@ def test_what_is_proved_does_not_depend_on_the_direction_of_time():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_search_finds_packings_with_no_waste(seed):
-    buffers = cut_up(seed, 100)
+    buffers = pieces_of_a_rectangle(seed, 100)
     result = plan(buffers, time_limit=None)
     assert_valid(buffers, result)
     assert (result.size, result.lower_bound, result.optimal) == (256, 256, True)
@@ -116,7 +116,7 @@ def test_a_model_is_packed_at_its_lower_bound(path):
     assert not (result.buffers.offset % 64).any()
 
 
-def test_scalars_do_not_hide_a_proof():
+def test_tiny_buffers_do_not_prevent_a_proof_of_optimality():
     """A loop over growing arrays, whose optimum is above the bound."""
     arrays, scalars = [], []
     for step in range(1, 30):
@@ -144,7 +144,7 @@ def test_with_no_time_even_a_dense_problem_gets_a_valid_plan():
         (i, dice.randrange(900), 900 + dice.randrange(1, 900), dice.randrange(99), 4)
         for i in range(5000)
     ]
-    buffers += [("pinned", 0, 2000, 8, 4, 400)]
+    buffers += [("fixed", 0, 2000, 8, 4, 400)]
     result = plan(buffers, time_limit=0)
     assert validate(buffers, list(result.offsets.values())) == result.size
 
@@ -210,19 +210,19 @@ def test_bad_input(arguments, error, message):
 
 
 def test_the_validator_agrees_with_comparing_every_pair():
-    verdicts = set()
+    outcomes = set()
     for seed in range(1000):
         dice = random.Random(seed)
         buffers = [b._replace(alignment=1, offset=None) for b in small_case(seed)]
         placed = [(buffer, dice.randrange(12)) for buffer in buffers]
         clashes = any(clash(*a, *b) for a, b in itertools.combinations(placed, 2))
-        verdicts.add(clashes)
+        outcomes.add(clashes)
         if clashes:
             with pytest.raises(ValueError, match="overlap"):
                 validate(buffers, [offset for _, offset in placed])
         else:
             validate(buffers, [offset for _, offset in placed])
-    assert verdicts == {True, False}
+    assert outcomes == {True, False}
 
 
 def test_the_validator_finds_one_overlap_among_thousands():
@@ -230,14 +230,14 @@ def test_the_validator_finds_one_overlap_among_thousands():
     buffers = [Lifetime(i, dice.randrange(50), dice.randrange(50, 100), 2) for i in range(4000)]
     offsets = [2 * index for index in range(4000)]
     assert validate(buffers, offsets) == 8000
-    for victim in dice.sample(buffers, 20):
-        intruder = Lifetime("intruder", victim.upper - 1, victim.upper, 1)
-        with pytest.raises(ValueError, match=f"{victim.id} at offset"):
-            validate([*buffers, intruder], [*offsets, 2 * victim.id + 1])
+    for existing in dice.sample(buffers, 20):
+        extra = Lifetime("extra", existing.upper - 1, existing.upper, 1)
+        with pytest.raises(ValueError, match=f"{existing.id} at offset"):
+            validate([*buffers, extra], [*offsets, 2 * existing.id + 1])
 
 
 @pytest.mark.parametrize(
-    ("offset", "fault"), [(-4, "out of range"), (2, "alignment"), (4, "pinned"), (0.5, "integers")]
+    ("offset", "fault"), [(-4, "out of range"), (2, "alignment"), (4, "fixed"), (0.5, "integers")]
 )
 def test_the_validator_checks_each_offset(offset, fault):
     with pytest.raises(ValueError, match=fault):

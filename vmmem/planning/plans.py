@@ -32,14 +32,14 @@ DEFAULT_TIME_LIMIT = 10.0
 
 
 class Status(enum.StrEnum):
-    """How a plan stands to the capacity that was asked for."""
+    """Whether a plan fits the capacity that was asked for and, if not, why."""
 
     FITS = "fits"
-    """The plan is within the capacity, or there was none."""
+    """The plan is within the capacity, or no capacity was given."""
     CANNOT_FIT = "cannot fit"
-    """It is proved that no plan is."""
+    """It is proved that no plan fits the capacity."""
     OUT_OF_TIME = "out of time"
-    """None was found in time, but there may be one."""
+    """No plan that fits was found in time, but there may be one."""
 
 
 class Progress(NamedTuple):
@@ -62,7 +62,7 @@ class Plan:
     size: int
     """The bytes that the plan needs."""
     lower_bound: int
-    """The most that is live at once, or the end of a pinned buffer. No plan is smaller."""
+    """No plan is smaller: the most bytes live at once, or the end of a fixed buffer if higher."""
     optimal: bool
     """Whether it is proved that no plan is smaller than this one."""
     status: Status
@@ -120,7 +120,7 @@ class PlannedStorage:
     ) -> NDArray:
         """A view of the buffer named ``id``, which may be smaller than the buffer but not larger.
 
-        Outside the buffer's lifetime, its bytes belong to others.
+        Outside the buffer's lifetime, its bytes may belong to other buffers.
         """
         if id not in self._places:
             raise NotFoundError(f"the plan has no buffer {id!r}")
@@ -166,11 +166,11 @@ def plan(
     """Give each buffer an offset, so that no two overlap while both are live.
 
     ``buffers`` is a file's path, a trace, or lifetimes as :class:`~vmmem.lifetimes.Lifetimes` takes
-    them. With a ``capacity``, the search ends at the first plan that fits; without, at one that is
-    proved optimal. After ``time_limit`` seconds it gives the best so far, and unless that happens,
-    the same input always gives the same plan.
+    them. With a ``capacity``, the search ends at the first plan that fits. Without one, it ends at
+    a plan that is proved optimal. After ``time_limit`` seconds it returns the best plan so far. If
+    it ends before then, the same input always gives the same plan.
 
-    ``alignment`` applies to every buffer, beside its own, and sizes count rounded up to it.
+    ``alignment`` applies to every buffer in addition to its own, and sizes are rounded up to it.
     ``progress`` is called many times a second. Ctrl-C ends the search with ``KeyboardInterrupt``.
     """
     room = None if capacity is None else _ext.as_size(capacity, "capacity")

@@ -1,21 +1,26 @@
+/* Works out what follows from each step of the search, and undoes steps. Every change to a box's
+ * bounds goes into an undo log. */
 #include "planner/search.h"
 
-enum { LONGEST_TRAIL = 1 << 23 };
+enum { LONGEST_UNDO_LOG = 1 << 23 };
 
-static const double BLAME_GROWTH = 1.01;
+_Static_assert((int)LONGEST_UNDO_LOG >= (int)MOST_ITEMS_TO_SEARCH, "one step may change every box");
+
+/* Each failure counts for this much more than the one before it. */
+static const double SCORE_GROWTH = 1.01;
 
 /* ---- Undoing ---- */
 
 bool prepare_step(struct search *search, struct group group) {
-    size_t needed = search->trail_length + (size_t)group.count;
-    if (needed <= search->trail_room)
+    size_t needed = search->undo_length + (size_t)group.count;
+    if (needed <= search->undo_capacity)
         return true;
     struct change *longer =
-        needed > LONGEST_TRAIL ? NULL : realloc(search->trail, 2 * needed * sizeof *longer);
+        needed > LONGEST_UNDO_LOG ? NULL : realloc(search->undo_log, 2 * needed * sizeof *longer);
     if (!longer)
         return false;
-    search->trail = longer;
-    search->trail_room = 2 * needed;
+    search->undo_log = longer;
+    search->undo_capacity = 2 * needed;
     return true;
 }
 
@@ -24,15 +29,19 @@ static void mark_stale(struct search *search, const struct box *box) {
     search->stale_end = (int32_t)max64(search->stale_end, box->item.end);
 }
 
-static void change(struct search *search, struct box *box, int64_t rest, int64_t lowest) {
-    search->trail[search->trail_length++] = (struct change){box, box->at};
-    box->at = (struct bounds){rest, max64(box->at.lowest, lowest)};
+/* Gives a box new bounds, and logs the old ones. Its lowest offset never falls. */
+static void change(struct search *search, struct box *box, int64_t resting, int64_t lowest) {
+    ASSERT(search->undo_length < search->undo_capacity); /* prepare_step made room */
+    ASSERT(box->at.resting <= resting && resting <= max64(box->at.lowest, lowest));
+    search->undo_log[search->undo_length++] = (struct change){box, box->at};
+    box->at = (struct bounds){resting, max64(box->at.lowest, lowest)};
     mark_stale(search, box);
 }
 
-void undo_to(struct search *search, size_t trail_length) {
-    while (search->trail_length > trail_length) {
-        struct change last = search->trail[--search->trail_length];
+void undo_to(struct search *search, size_t undo_length) {
+    ASSERT(undo_length <= search->undo_length);
+    while (search->undo_length > undo_length) {
+        struct change last = search->undo_log[--search->undo_length];
         last.box->at = last.before;
         mark_stale(search, last.box);
     }
@@ -40,65 +49,78 @@ void undo_to(struct search *search, size_t trail_length) {
 
 /* ---- Steps ---- */
 
-static bool fail(struct search *search, int32_t first, int32_t end) {
+/* Counts a failure, and shares its score among these sections. Always returns false. */
+static bool record_failure(struct search *search, int32_t first, int32_t end) {
+    ASSERT(first < end);
     for (int32_t section = first; section < end; section++)
-        search->sections[section].blame += search->blame_unit / (end - first);
-    search->blame_unit = search->blame_unit < 1e200 ? search->blame_unit * BLAME_GROWTH : 1e200;
+        search->sections[section].failure_score += search->score_step / (end - first);
+    search->score_step = search->score_step < 1e200 ? search->score_step * SCORE_GROWTH : 1e200;
     search->failures++;
     return false;
 }
 
-/* Whether the two could change places when one lies right on the other. */
+/* Whether the two could change places, without moving any other box, when one lies directly on
+ * the other. */
 static bool can_swap(const struct box *a, const struct box *b) {
     const struct item *x = &a->item, *y = &b->item;
     return x->first == y->first && x->end == y->end && a->ceiling == b->ceiling &&
-           x->pin == NOT_PINNED && y->pin == NOT_PINNED && x->alignment == y->alignment &&
-           aligned(x, x->extent) == x->extent && aligned(y, y->extent) == y->extent;
+           x->fixed_offset == NOT_FIXED && y->fixed_offset == NOT_FIXED &&
+           x->alignment == y->alignment && aligned(x, x->padded_size) == x->padded_size &&
+           aligned(y, y->padded_size) == y->padded_size;
 }
 
 struct group place(struct search *search, struct group group, struct box *box) {
-    int64_t top = box->at.lowest + box->item.extent;
-    change(search, box, box->at.rest, box->at.lowest);
+    ASSERT(!is_lifted(box) && box->at.lowest + box->item.padded_size <= box->ceiling);
+    ASSERT(box->at.lowest % box->item.alignment == 0);
+    int64_t top = box->at.lowest + box->item.padded_size;
+    /* The bounds stay the same, but this marks the box's sections as stale, now and on undoing. */
+    change(search, box, box->at.resting, box->at.lowest);
     for (int32_t index = 0; index < group.count; index++) {
         struct box *other = group.boxes[index];
         if (other == box) {
             group.boxes[index] = group.boxes[0];
             group.boxes[0] = box;
-        } else if (conflict(&other->item, &box->item) && other->at.rest < top) {
-            /* If the other has failed right under this one, it would fail right on it too. */
-            bool floats_on = is_floating(other) && can_swap(other, box);
-            int64_t rest = aligned(&other->item, top);
-            change(search, other, rest, floats_on ? rest + other->item.alignment : rest);
+        } else if (conflict(&other->item, &box->item) && other->at.resting < top) {
+            /* Suppose that `other` has already failed in this box's place. If it lay directly on
+             * this box, swapping the two would give that failed packing again. So it stays
+             * lifted. */
+            bool stays_lifted = is_lifted(other) && can_swap(other, box);
+            int64_t resting = aligned(&other->item, top);
+            change(search, other, resting,
+                   stays_lifted ? resting + other->item.alignment : resting);
         }
     }
+    ASSERT(group.boxes[0] == box);
     return (struct group){group.boxes + 1, group.count - 1, group.first, group.end};
 }
 
-/* Some box must be in its way at its rest, or it could be lowered to there; and it lies above that.
- */
+/* The box does not lie at its resting offset. Some unplaced box must then take up part of that
+ * space, or this one could slide down into it. So this box lies above the lowest top that any
+ * such box could have. */
 bool lift(struct search *search, struct group group, struct box *box) {
     int64_t lowest_top = INT64_MAX;
     for (int32_t index = 0; index < group.count; index++) {
         const struct box *other = group.boxes[index];
         if (other != box && conflict(&other->item, &box->item) &&
-            other->at.lowest < box->at.rest + box->item.extent)
-            lowest_top = min64(lowest_top, other->at.lowest + other->item.extent);
+            other->at.lowest < box->at.resting + box->item.padded_size)
+            lowest_top = min64(lowest_top, other->at.lowest + other->item.padded_size);
     }
     if (lowest_top == INT64_MAX)
-        return fail(search, box->item.first, box->item.end);
+        return record_failure(search, box->item.first, box->item.end);
 
     int64_t lowest = aligned(&box->item, max64(lowest_top, box->at.lowest + 1));
     for (int32_t index = 0; index < group.count; index++) {
+        /* A box with the same size and lifetime would fail in the same way, so it is lifted too. */
         struct box *twin = group.boxes[index];
-        if (twin == box || (twin->item.extent == box->item.extent && can_swap(twin, box)))
-            change(search, twin, twin->at.rest, lowest);
+        if (twin == box || (twin->item.padded_size == box->item.padded_size && can_swap(twin, box)))
+            change(search, twin, twin->at.resting, lowest);
     }
     return true;
 }
 
 /* ---- Sections ---- */
 
-/* Many boxes have the same bound, which a three-way quicksort turns to account. */
+/* Sorts by lowest offset. Many boxes have the same one, so this is a three-way quicksort. */
 static void sort_highest_first(struct box **boxes, int32_t count) {
     while (count > 1) {
         int64_t pivot = boxes[count / 2]->at.lowest;
@@ -118,20 +140,23 @@ static void sort_highest_first(struct box **boxes, int32_t count) {
     }
 }
 
-static bool overflow(struct search *search, int32_t section, int32_t boxes_stacked) {
+/* The first `boxes_stacked` boxes of `scratch` do not fit in this section. */
+static bool fail_by_overflow(struct search *search, int32_t section, int32_t boxes_stacked) {
     for (int32_t index = 0; index < boxes_stacked; index++)
-        if (is_in(search->scratch[index], section, section + 1))
-            search->scratch[index]->blame += search->blame_unit;
-    return fail(search, section, section + 1);
+        if (is_live_in(search->scratch[index], section, section + 1))
+            search->scratch[index]->failure_score += search->score_step;
+    return record_failure(search, section, section + 1);
 }
 
-/* In each section and for any height, the boxes that cannot start below it must fit above it. */
+/* In each section and for any height, the boxes that cannot start below that height must fit
+ * between it and the ceiling. Adding the boxes from the highest down checks every height in one
+ * pass. */
 bool refresh(struct search *search, struct group group) {
     int32_t first = (int32_t)max64(group.first, search->stale_first);
     int32_t end = (int32_t)min64(group.end, search->stale_end), count = 0;
     for (int32_t index = 0; first < end && index < group.count; index++) {
         search->scratch[count] = group.boxes[index];
-        count += is_in(group.boxes[index], first, end);
+        count += is_live_in(group.boxes[index], first, end);
     }
     sort_highest_first(search->scratch, count);
     for (int32_t index = first; index < end; index++)
@@ -139,19 +164,20 @@ bool refresh(struct search *search, struct group group) {
 
     for (int32_t stacked = 0; stacked < count;) {
         const struct box box = *search->scratch[stacked++];
-        if (box.at.lowest + box.item.extent > box.ceiling)
-            return fail(search, box.item.first, box.item.end);
+        if (box.at.lowest + box.item.padded_size > box.ceiling)
+            return record_failure(search, box.item.first, box.item.end);
         for (int64_t index = max64(first, box.item.first); index < min64(end, box.item.end);
              index++) {
             struct section *section = &search->sections[index];
             section->floor = box.at.lowest;
-            section->load += box.item.extent;
+            section->load += box.item.padded_size;
             section->ceiling = max64(section->ceiling, box.ceiling);
             if (section->floor + section->load > section->ceiling)
-                return overflow(search, (int32_t)index, stacked);
+                return fail_by_overflow(search, (int32_t)index, stacked);
         }
     }
-    /* What is stale outside the group is finished, and is marked again if that is undone. */
+    /* Stale sections outside the group belong to boxes that are all placed. If that is undone,
+     * they are marked as stale again. */
     search->stale_first = INT32_MAX;
     search->stale_end = 0;
     return true;
