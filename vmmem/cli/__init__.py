@@ -1,15 +1,14 @@
 """The ``vmmem`` command. Each subcommand is a module with ``add_arguments`` and ``execute``."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 
 import vmmem
-from vmmem.cli import info, plan, replay, report, run
+from vmmem.cli import console, info, plan, replay, report, run
 
 _COMMANDS = {"run": run, "info": info, "replay": replay, "report": report, "plan": plan}
-_BAD_INPUT, _INTERRUPTED, _READER_GONE = 2, 130, 141
+# What a shell reports for a command that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,26 +21,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error) or "out of memory"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    prefix, runs_program = "vmmem", False
     try:
-        status: int = _COMMANDS[args.command].execute(args)
-        if args.command != "run":
-            sys.stdout.flush()
-        return status
+        with console.checked_stdout():
+            args = _parser().parse_args(argv)
+            prefix, runs_program = f"vmmem {args.command}", args.command == "run"
+            if not runs_program:
+                status: int = _COMMANDS[args.command].execute(args)
+                return status
+        return run.execute(args)  # standard output belongs to the program
     except KeyboardInterrupt:
-        if args.command == "run":
-            raise  # the program's, to end as it would have
+        if runs_program:
+            raise  # so that the program ends as it would under python
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails
-        return _READER_GONE
     except (vmmem.Error, OSError, MemoryError) as error:
-        print(f"vmmem {args.command}: error: {_explain(error)}", file=sys.stderr)
-        return _BAD_INPUT
+        console.print_to_stderr(f"{prefix}: error: {console.explain(error)}")
+        return _BROKEN_PIPE if isinstance(error, BrokenPipeError) else console.ERROR_STATUS

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 
 from vmmem.sizes import parse_size
 
@@ -25,16 +24,6 @@ def seconds(text: str) -> float:
         if (number := float(text.removesuffix("s"))) >= 0:
             return number
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
-
-
-def output(path: str) -> str:
-    """Checked before the work, which would otherwise be lost."""
-    folder = os.path.dirname(os.path.realpath(path))
-    if not path or os.path.isdir(path):
-        raise argparse.ArgumentTypeError(f"{path!r} is a folder, not a file")
-    if not os.path.exists(path) and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-        raise argparse.ArgumentTypeError(f"cannot write {path}: its folder is missing or read-only")
-    return path
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -22,8 +23,8 @@ _UNSEEN = "not imported"
 class AutoHook:
     """A finder for ``sys.meta_path`` that loads nothing itself."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, say: Callable[[str], None]) -> None:
+        self._allocator, self._say = allocator, say
         self.outcomes = dict.fromkeys(_HOSTS, _UNSEEN)
 
     def start(self) -> None:
@@ -63,4 +64,4 @@ class AutoHook:
             importlib.import_module(_PREFIX + host).install(self._allocator, **_HOSTS[host])
         except Exception as error:
             self.outcomes[host] = "not hooked"
-            print(f"vmmem: {host} runs on its own allocator: {error}", file=sys.stderr)
+            self._say(f"{host} runs on its own allocator: {error}")

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 
 from vmmem import planning
-from vmmem.cli import arguments
+from vmmem.cli import arguments, outputs
+from vmmem.cli.console import print_to_stderr
 from vmmem.errors import InvalidValueError
 from vmmem.lifetimes.reading import Sheet
+from vmmem.lifetimes.rows import ESCAPED_COLUMN, cell_text, escape_rows, is_formula, print_rows
 from vmmem.lifetimes.text import TextFile
-from vmmem.lifetimes.writing import print_rows, write_rows
+from vmmem.lifetimes.writing import writing_text
 from vmmem.planning.plans import DEFAULT_TIME_LIMIT
 from vmmem.sizes import describe_size, format_size
 
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="default: %(default)g",
     )
-    add("-o", "--output", type=arguments.output, metavar="OUT.csv", help="default: standard output")
+    add("-o", "--output", metavar="OUT.csv", help="default: standard output")
     add("--json", action="store_true", help="print the result and the offsets as JSON instead")
     parser.epilog = (
         "It exits with 1 if nothing can fit, 2 for bad input, and 3 if time ran out first."
@@ -60,14 +62,14 @@ def _progress_line() -> Iterator[Callable[[planning.Progress], None] | None]:
     def show(text: str) -> None:
         nonlocal shown
         if text != shown:
-            print(f"\r{text}\033[K", end="", file=sys.stderr, flush=True)
+            print_to_stderr(f"\r{text}\033[K", end="")
         shown = text
 
     def update(now: planning.Progress) -> None:
         show(f"{now.seconds:.1f} s: {format_size(now.size)}, {_excess(now.size, now.lower_bound)}")
 
     try:
-        yield update if sys.stderr.isatty() else None
+        yield update if sys.stderr and sys.stderr.isatty() else None
     finally:
         show("")
 
@@ -84,17 +86,41 @@ def _verdict(plan: planning.Plan, capacity: int | None) -> str:
 
 
 def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], Iterator[list[str]]]:
-    place = sheet.places.get("offset", len(sheet.header.cells))
+    """The input's header and rows, with the plan's offsets, and escaped for spreadsheets."""
+    places, fields = sheet.places, sheet.header.fields
+    names = [places[field] for field in ("id", "label") if field in places]
+    others = [place for place, field in enumerate(fields) if not field]
+    offset_at = places.get("offset", len(fields))
 
     def with_offset(cells: list[str], offset: object) -> list[str]:
-        return [*cells[:place], str(offset), *cells[place + 1 :]]
+        cells[offset_at : offset_at + 1] = [str(offset)]
+        return cells
 
-    rows = zip(sheet.rows(), plan.buffers.offset.tolist(), strict=True)
-    header = with_offset(sheet.header.cells, "offset")
-    return header, (with_offset(cells, offset) for (_, cells), offset in rows)
+    def plain_rows() -> Iterator[list[str]]:
+        for (_, cells), offset in zip(sheet.rows(), plan.buffers.offset.tolist(), strict=True):
+            escaped = sheet.is_escaped(cells)
+            for place in names:
+                cells[place] = cell_text(cells[place], escaped)
+            for place in others if escaped else ():
+                if cells[place].lstrip().startswith("'"):
+                    cells[place] = cell_text(cells[place], escaped)
+            yield with_offset(cells, offset)
+
+    # The names of the user's own columns are never read back, so they need no mark.
+    titles = (cell.strip() for cell in sheet.header.cells)
+    header = with_offset(["'" + name if is_formula(name) else name for name in titles], "offset")
+    if ESCAPED_COLUMN in places:
+        return header, escape_rows(plain_rows(), names, others, places[ESCAPED_COLUMN])
+    if plan.buffers._needs_escapes() or (
+        others and any(is_formula(cells[place]) for _, cells in sheet.rows() for place in others)
+    ):
+        return [*header, ESCAPED_COLUMN], escape_rows(plain_rows(), names, others, len(header))
+    return header, plain_rows()
 
 
 def execute(args: argparse.Namespace) -> int:
+    if args.output is not None:
+        outputs.check(args.output, outputs.PLAN, [args.file])
     sheet = Sheet(TextFile.read(args.file))
     buffers = sheet.lifetimes()
     try:
@@ -106,7 +132,8 @@ def execute(args: argparse.Namespace) -> int:
         raise InvalidValueError(f"{args.file}: {error}") from None
 
     if plan.fits and args.output:
-        write_rows(args.output, *_rows_with_offsets(sheet, plan))
+        with writing_text(args.output) as file:
+            print_rows(file, *_rows_with_offsets(sheet, plan))
     elif plan.fits and not args.json:
         print_rows(sys.stdout, *_rows_with_offsets(sheet, plan))
     if args.json:
@@ -114,5 +141,6 @@ def execute(args: argparse.Namespace) -> int:
         print(
             json.dumps({"capacity": args.capacity} | {name: getattr(plan, name) for name in fields})
         )
-    print(f"vmmem plan: {_verdict(plan, args.capacity)}", file=sys.stderr)
+    sys.stdout.flush()  # so that a failure is reported instead of the verdict
+    print_to_stderr(f"vmmem plan: {_verdict(plan, args.capacity)}")
     return _EXIT_STATUS[plan.status]

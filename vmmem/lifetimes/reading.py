@@ -10,13 +10,14 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from vmmem.lifetimes.cells import check_gaps, check_hint, quoted, whole_number
+from vmmem.lifetimes.rows import ESCAPED, ESCAPED_COLUMN, cell_text
 from vmmem.lifetimes.table import LARGEST_NUMBER, NO_OFFSET, Lifetimes
 from vmmem.lifetimes.text import TextFile
 from vmmem.lifetimes.writing import FilePath
 
 _REQUIRED = ("id", "lower", "upper", "size")
 _OPTIONAL = ("alignment", "offset", "label", "hint", "gaps")
-_FIELDS = {name: name for name in (*_REQUIRED, *_OPTIONAL)} | {
+_FIELDS = {name: name for name in (*_REQUIRED, *_OPTIONAL, ESCAPED_COLUMN)} | {
     "buffer": "id",
     "buffer_id": "id",
     "start": "lower",
@@ -120,6 +121,14 @@ class Sheet:
                 line, f"a quoted or overlong cell cannot be read ({error})"
             ) from None
 
+    def is_escaped(self, cells: list[str]) -> bool:
+        """Whether apostrophes were added to this row when it was written."""
+        place = self.places.get(ESCAPED_COLUMN)
+        mark = "" if place is None else cells[place].strip(_PADDING)
+        if mark and mark.lower() != ESCAPED:
+            raise ValueError(f"{ESCAPED_COLUMN} {quoted(mark)} is neither {ESCAPED!r} nor empty")
+        return bool(mark)
+
     def lifetimes(self) -> Lifetimes:
         id_at, lower_at, upper_at, size_at = (self.places[field] for field in _REQUIRED)
         alignment_at, offset_at, label_at, hint_at, gaps_at = map(self.places.get, _OPTIONAL)
@@ -129,7 +138,8 @@ class Sheet:
         lines, lower, upper, size, alignment, offset = (array("q") for _ in range(6))
         for line, cells in self.rows():
             try:
-                if not (name := cells[id_at].strip()):
+                escaped = self.is_escaped(cells)
+                if not (name := cell_text(cells[id_at], escaped)):
                     raise ValueError("id is empty")
                 lower.append(whole_number("lower", cells[lower_at]))
                 end = whole_number(upper_name, cells[upper_at]) + (upper_name == "end")
@@ -146,7 +156,7 @@ class Sheet:
             except ValueError as error:
                 raise self._text.error(line, str(error)) from None
             ids.append(name)
-            labels.append("" if label_at is None else cells[label_at].strip())
+            labels.append("" if label_at is None else cell_text(cells[label_at], escaped))
             lines.append(line)
         if len(ids) > 1 and _TOTAL.fullmatch(str(ids[-1])) and 2 * size[-1] == sum(size):
             raise self._text.error(lines[-1], "this row looks like a total; remove or rename it")

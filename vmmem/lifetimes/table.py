@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vmmem.errors import InvalidTypeError, InvalidValueError
-from vmmem.lifetimes.writing import FilePath, write_rows
+from vmmem.lifetimes.rows import ESCAPED_COLUMN, escape_rows, needs_escape, print_rows
+from vmmem.lifetimes.writing import FilePath, writing_text
 
 Column: TypeAlias = NDArray[np.int64]
 
@@ -185,4 +187,14 @@ class Lifetimes:
             columns["label"] = self.labels
         if (self.offset != NO_OFFSET).any():
             columns["offset"] = ("" if at == NO_OFFSET else at for at in map(int, self.offset))
-        write_rows(path, list(columns), zip(*columns.values(), strict=True))
+        header = list(columns)
+        rows: Iterable[Sequence[str]] = zip(*(map(str, c) for c in columns.values()), strict=True)
+        if self._needs_escapes():
+            names = [header.index(name) for name in ("id", "label") if name in header]
+            rows = escape_rows(rows, names, (), len(header))
+            header.append(ESCAPED_COLUMN)
+        with writing_text(path) as file:
+            print_rows(file, header, rows)
+
+    def _needs_escapes(self) -> bool:
+        return any(map(needs_escape, itertools.chain(set(self.labels), map(str, self.ids))))

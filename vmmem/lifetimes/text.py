@@ -13,6 +13,7 @@ from vmmem.lifetimes.writing import FilePath
 MOST_LINES = 2**24
 MOST_BYTES = 2**30
 _CHUNK = 2**20
+GZIP_MAGIC = b"\x1f\x8b"
 
 # UTF-32's mark begins with UTF-16's, so it goes first.
 _MARKS = {
@@ -69,7 +70,7 @@ class TextFile:
 
     def _unpacked(self) -> Any:
         packed = io.BytesIO(self._data)
-        return gzip.GzipFile(fileobj=packed) if self._data.startswith(b"\x1f\x8b") else packed
+        return gzip.GzipFile(fileobj=packed) if self._data.startswith(GZIP_MAGIC) else packed
 
     def _choose_encoding(self) -> str:
         head = self._unpacked().read1(1024)

@@ -1,0 +1,72 @@
+"""Writes CSV rows in which a spreadsheet finds no formula, and undoes that for the reader.
+
+A spreadsheet runs a cell such as ``=1+1``. The usual cure is an apostrophe in front. But in a file
+that was written without this cure, ``'=1+1`` is a label that really begins with an apostrophe,
+and the cell alone cannot tell the two apart. So a row in which we add an apostrophe also says
+``yes`` in an extra column, and the reader removes apostrophes in those rows only. A file with
+nothing to escape has no such column.
+"""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import IO
+
+ESCAPED_COLUMN = "vmmem_escaped"
+ESCAPED = "yes"
+
+# Some spreadsheets also take the full-width forms of these signs.
+_SIGN = "[-=+@\uff0d\uff1d\uff0b\uff20]"
+_FORMULA = re.compile(rf"[\t\r]|\s*{_SIGN}")
+_SIGNED_NUMBER = re.compile(r"\s*[-+][0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?%?\s*")
+# A spreadsheet may also split a row at semicolons and tabs, and so find a formula inside a cell.
+_NEEDS_QUOTES = re.compile(rf'["\r\n]|[;\t]\s*{_SIGN}')
+
+
+def is_formula(cell: str) -> bool:
+    """Whether a spreadsheet might run this cell. A number with a sign is no formula."""
+    return bool(_FORMULA.match(cell)) and not _SIGNED_NUMBER.fullmatch(cell)
+
+
+def needs_escape(text: str) -> bool:
+    """Whether an id or a label would not stay text, or would lose its spaces to the reader."""
+    return bool(_FORMULA.match(text)) or text != text.strip()
+
+
+def cell_text(cell: str, row_is_escaped: bool) -> str:
+    """The text that a cell stands for."""
+    if row_is_escaped and cell.lstrip().startswith("'"):
+        return cell.lstrip()[1:]
+    return cell.strip()
+
+
+def escape_rows(
+    rows: Iterable[Sequence[str]], names: Collection[int], others: Collection[int], mark: int
+) -> Iterator[list[str]]:
+    """Escape each row, and put its cell of ``ESCAPED_COLUMN`` at the place ``mark``.
+
+    ``names`` are the places of the id and the label. ``others`` are those of the user's own
+    columns, in which a number such as -5 stays a number.
+    """
+    tests = [(place, needs_escape) for place in names] + [(place, is_formula) for place in others]
+    for row in rows:
+        cells = [*row[:mark], "", *row[mark + 1 :]]
+        for place, is_unsafe in tests:
+            if cells[place].lstrip().startswith("'") or is_unsafe(cells[place]):
+                cells[place], cells[mark] = "'" + cells[place], ESCAPED
+        yield cells
+
+
+def _quote(cell: str) -> str:
+    return (
+        '"' + cell.replace('"', '""') + '"' if "," in cell or _NEEDS_QUOTES.search(cell) else cell
+    )
+
+
+def print_rows(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """``csv.writer`` cannot be told which cells to quote, so it is not used."""
+    for cells in itertools.chain([header], rows):
+        line = ",".join(cells)
+        if line.count(",") >= len(cells) or _NEEDS_QUOTES.search(line):
+            line = ",".join(map(_quote, cells))
+        file.write(line + "\n")
