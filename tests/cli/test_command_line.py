@@ -85,7 +85,7 @@ np.ones(2**23)
     assert "the trace is full" in short.stderr
 
 
-def test_a_host_that_cannot_be_hooked_is_reported_and_still_runs():
+def test_a_host_library_that_cannot_be_hooked_is_reported_and_still_runs():
     Path("onnxruntime.py").write_text("__version__ = '0.5'")
     Path("program.py").write_text("import onnxruntime; print('ran')")
     result = command("run", "program.py")

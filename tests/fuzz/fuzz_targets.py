@@ -114,6 +114,7 @@ def dlpack(data):
 CSV_WORDS = [
     *(b"id", b"lower", b"upper", b"end", b"size", b"alignment", b"offset", b"gaps", b"label"),
     *(b",", b",", b";", b"\n", b"\r", b'"', b"-", b".", b"@", b":", b" ", b"\xff\xfe", b"\0"),
+    *(b"'", b"=", b",yes", b",vmmem_escaped"),
     *(b"0", b"1", b"3", b"64", b"000", b"9223372036854775807", b"1152921504606846976"),
     *(b"\na,0,2,5", b"\nb,1,3,64", b"\nc,1,2,7", b"\nd,2,4,3", b",4", b",0", b",3"),
 ]
@@ -137,7 +138,7 @@ def csv(data):
         try:
             plan = vmmem.planning.plan(buffers, time_limit=0)
         except vmmem.InvalidValueError:
-            assert (buffers.offset >= 0).sum() > 1  # only pins can clash
+            assert (buffers.offset >= 0).sum() > 1  # only fixed offsets can conflict
         else:
             assert plan.size >= plan.lower_bound >= buffers.peak_live_bytes
         return

@@ -103,5 +103,5 @@ def test_a_plan_is_shown_with_its_own_offsets(chromium, show):
 
 
 @pytest.mark.parametrize("buffers", [[], [("nothing", 0, 1, 0)]])
-def test_next_to_nothing(show, buffers):
+def test_a_trace_with_no_bytes(show, buffers):
     assert show(buffers)("#peak-live").text == "0 B"

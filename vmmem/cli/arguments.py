@@ -1,4 +1,4 @@
-"""Kinds of argument that several commands take."""
+"""Argument types and options that several commands share."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Hooks each CPU host as soon as a program has imported it."""
+"""Hooks each host library that uses CPU memory, as soon as the program has imported it."""
 
 import importlib
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 from vmmem.allocators import Allocator
 
-# What makes each host's `install` cover a program that knows nothing of it.
+# The options with which each library's `install` covers a program that knows nothing of vmmem.
 _HOSTS: dict[str, dict[str, bool]] = {
     "numpy": {"new_threads": True},
     "torch": {},
@@ -17,15 +17,18 @@ _HOSTS: dict[str, dict[str, bool]] = {
     "tvm": {},
 }
 _PREFIX = "vmmem.integrations."
-_UNSEEN = "not imported"
+_NOT_IMPORTED = "not imported"
 
 
 class AutoHook:
-    """A finder for ``sys.meta_path`` that loads nothing itself."""
+    """A finder for ``sys.meta_path`` that watches for the import of a host library.
+
+    It lets the other finders locate the module, and adds the hook to the end of its loading.
+    """
 
     def __init__(self, allocator: Allocator, say: Callable[[str], None]) -> None:
         self._allocator, self._say = allocator, say
-        self.outcomes = dict.fromkeys(_HOSTS, _UNSEEN)
+        self.outcomes = dict.fromkeys(_HOSTS, _NOT_IMPORTED)
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -35,7 +38,7 @@ class AutoHook:
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         host = name.removeprefix(_PREFIX)
-        if self.outcomes.get(host) != _UNSEEN:
+        if self.outcomes.get(host) != _NOT_IMPORTED:
             return None
         specs = (
             other.find_spec(name, path, target) for other in sys.meta_path if other is not self
@@ -50,14 +53,15 @@ class AutoHook:
 
         def load_and_hook(module: ModuleType) -> None:
             load(module)
-            # If the program is importing our module for this host, that has to finish first.
+            # If vmmem.integrations.<host> is what imports the library, it has no `install` yet.
+            # We then hook when that module has loaded.
             if module.__name__ == name and (name != host or _PREFIX + host not in sys.modules):
                 self._hook(host)
 
         loader.exec_module = load_and_hook
 
     def _hook(self, host: str) -> None:
-        if self.outcomes[host] != _UNSEEN:
+        if self.outcomes[host] != _NOT_IMPORTED:
             return
         self.outcomes[host] = "hooked"
         try:

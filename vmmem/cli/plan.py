@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.positive_size,
         default=1,
         metavar="SIZE",
-        help="for all offsets and sizes",
+        help="round all offsets and sizes to a multiple of this",
     )
     add(
         "--time-limit",
@@ -107,8 +107,8 @@ def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], It
             yield with_offset(cells, offset)
 
     # The names of the user's own columns are never read back, so they need no mark.
-    titles = (cell.strip() for cell in sheet.header.cells)
-    header = with_offset(["'" + name if is_formula(name) else name for name in titles], "offset")
+    given = (cell.strip() for cell in sheet.header.cells)
+    header = with_offset(["'" + name if is_formula(name) else name for name in given], "offset")
     if ESCAPED_COLUMN in places:
         return header, escape_rows(plain_rows(), names, others, places[ESCAPED_COLUMN])
     if plan.buffers._needs_escapes() or (

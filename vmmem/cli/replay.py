@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_file(parser)
     parser.add_argument("--allocator", choices=("pooled", "naive"), default="pooled")
     parser.add_argument(
-        "--limit", type=arguments.size, metavar="SIZE", help="bound what it reserves"
+        "--limit", type=arguments.size, metavar="SIZE", help="the most that it may reserve"
     )
     parser.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
 

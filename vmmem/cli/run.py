@@ -26,21 +26,23 @@ from vmmem.tracing.recording import DEFAULT_MAX_BYTES
 
 _PAGE = 2 * 2**20
 
-# What `python -m` itself calls. The public functions take `__main__` away again when the program's
-# last line has run, though its threads and exit handlers may still need it.
+# The function that `python -m` itself calls. runpy's public functions restore the old `__main__`
+# after the program's last line, when its threads and exit handlers may still need their own.
 _run_module: Callable[..., object] = vars(runpy)["_run_module_as_main"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--limit", type=arguments.size, metavar="SIZE", help="bound the pool")
-    parser.add_argument("--trace", metavar="FILE", help="record the pool")
+    parser.add_argument(
+        "--limit", type=arguments.size, metavar="SIZE", help="the most that the pool may reserve"
+    )
+    parser.add_argument("--trace", metavar="FILE", help="save every allocation and free as CSV")
     parser.add_argument(
         "--trace-memory",
         type=arguments.size,
         default=DEFAULT_MAX_BYTES,
         metavar="SIZE",
-        help="bound the recording, at 64 bytes for each buffer (default: 256MiB)",
+        help="memory for the recording, which takes 64 bytes a buffer (default: 256MiB)",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")

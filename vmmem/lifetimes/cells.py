@@ -1,4 +1,4 @@
-"""The values in a file's cells. Each function raises ``ValueError`` with the cause."""
+"""Parses the values in a file's cells. A wrong value raises ``ValueError`` with the cause."""
 
 import re
 from decimal import Decimal
@@ -26,7 +26,11 @@ def quoted(text: str) -> str:
 
 
 def _without_exponent(text: str) -> str:
-    """``numpy.savetxt`` writes every digit before an exponent, but a spreadsheet rounds."""
+    """Write out a number such as 6.4E+01, if none of its digits can have been lost.
+
+    ``numpy.savetxt`` writes every digit before the exponent, but a spreadsheet rounds 1048576 to
+    1.05E+06. Text of that kind is returned unchanged, for the caller to refuse.
+    """
     match = re.fullmatch(r"[0-9](?:\.([0-9]{1,40}))?[eE]\+?([0-9]{1,2})", text)
     if not match or len(match[1] or "") < int(match[2]):
         return text

@@ -27,7 +27,7 @@ _FIELDS = {name: name for name in (*_REQUIRED, *_OPTIONAL, ESCAPED_COLUMN)} | {
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-# A spreadsheet's byte-order mark, DOS's end of file, and spaces.
+# What counts as blank: a byte-order mark, DOS's end-of-file character, and white space.
 _PADDING = "\ufeff\x1a\xa0 \t\r\n"
 
 
@@ -91,7 +91,10 @@ class Sheet:
         return places
 
     def _refuse_rows_above(self, lines: list[str]) -> None:
-        """Sorting a spreadsheet can move its header down. Those rows are no title to skip."""
+        """Lines above the header are skipped as a caption, unless they look like buffers.
+
+        Sorting a spreadsheet can move its header down, and the rows above it must not be lost.
+        """
         for number, line in enumerate(lines, 1):
             cells = dict(enumerate(_split(line, self.header.delimiter)))
             if all(cells.get(self.places[field], "").strip().isdigit() for field in _REQUIRED[1:]):
@@ -100,7 +103,10 @@ class Sheet:
                 )
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, as wide as the header, with the line that it starts on."""
+        """Yield each row's first line number and its cells, padded to the header's width.
+
+        Blank rows are skipped.
+        """
         header, width = self.header, len(self.header.cells)
         lines = itertools.islice(self._text.open(), header.line, None)
         reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)

@@ -1,7 +1,7 @@
 """Writes CSV rows in which a spreadsheet finds no formula, and undoes that for the reader.
 
-A spreadsheet runs a cell such as ``=1+1``. The usual cure is an apostrophe in front. But in a file
-that was written without this cure, ``'=1+1`` is a label that really begins with an apostrophe,
+A spreadsheet runs a cell such as ``=1+1``. An apostrophe in front prevents that. But in a file
+that was written without escaping, ``'=1+1`` is a label that really begins with an apostrophe,
 and the cell alone cannot tell the two apart. So a row in which we add an apostrophe also says
 ``yes`` in an extra column, and the reader removes apostrophes in those rows only. A file with
 nothing to escape has no such column.
@@ -24,7 +24,7 @@ _NEEDS_QUOTES = re.compile(rf'["\r\n]|[;\t]\s*{_SIGN}')
 
 
 def is_formula(cell: str) -> bool:
-    """Whether a spreadsheet might run this cell. A number with a sign is no formula."""
+    """Whether a spreadsheet might run this cell. A signed number does not count."""
     return bool(_FORMULA.match(cell)) and not _SIGNED_NUMBER.fullmatch(cell)
 
 
@@ -64,7 +64,7 @@ def _quote(cell: str) -> str:
 
 
 def print_rows(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """``csv.writer`` cannot be told which cells to quote, so it is not used."""
+    """Write CSV. ``csv.writer`` is not used, as it cannot be told which cells to quote."""
     for cells in itertools.chain([header], rows):
         line = ",".join(cells)
         if line.count(",") >= len(cells) or _NEEDS_QUOTES.search(line):

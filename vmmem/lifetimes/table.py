@@ -18,7 +18,7 @@ Column: TypeAlias = NDArray[np.int64]
 
 NO_OFFSET = -1
 LARGEST_NUMBER = 2**63 - 1
-# So that no sum of sizes, paddings and an offset can overflow.
+# The limit on all sizes together. It leaves room to add padding and an offset without overflow.
 LARGEST_TOTAL = 2**61
 
 
@@ -30,13 +30,13 @@ class Lifetime(NamedTuple):
     lower: int
     """The first step at which it is live."""
     upper: int
-    """The first step at which it no longer is."""
+    """The first step at which it is no longer live."""
     size: int
-    """Its bytes."""
+    """Its size in bytes."""
     alignment: int = 1
     """What its offset must be a multiple of."""
     offset: int | None = None
-    """Pins it to this offset."""
+    """Where a plan has placed it. If this is given to the planner, the buffer must stay there."""
     label: str = ""
     """Text for reports."""
     hint: int | None = None
@@ -97,7 +97,7 @@ class Lifetimes:
 
     @classmethod
     def of(cls, buffers: Any) -> Lifetimes:
-        """``buffers`` as a table, with no copy if it is one or is a trace."""
+        """Return ``buffers`` as a table. A table or a trace is not copied."""
         table = getattr(buffers, "lifetimes", buffers)
         return table if isinstance(table, Lifetimes) else cls(buffers)
 
@@ -121,7 +121,7 @@ class Lifetimes:
         return self._from_columns(self.ids, self.labels, columns)
 
     def _address_alignments(self) -> Column:
-        """An address can be aligned only to a power of two: the largest that divides each."""
+        """The largest power of two that divides each alignment. Allocators accept no others."""
         return self.alignment & -self.alignment
 
     def _check(self, where: Callable[[int], str], source: str = "") -> None:
@@ -152,8 +152,8 @@ class Lifetimes:
         lower, upper, size, alignment, offset = (
             int(getattr(self, f)[index]) for f in self._NUMBERS
         )
-        pin = None if offset == NO_OFFSET else offset
-        return Lifetime(self.ids[index], lower, upper, size, alignment, pin, self.labels[index])
+        fixed = None if offset == NO_OFFSET else offset
+        return Lifetime(self.ids[index], lower, upper, size, alignment, fixed, self.labels[index])
 
     def __iter__(self) -> Iterator[Lifetime]:
         return map(self.__getitem__, range(len(self)))
@@ -162,7 +162,10 @@ class Lifetimes:
         return f"<Lifetimes of {len(self):,} buffers>"
 
     def events(self) -> tuple[Column, NDArray[np.bool_]]:
-        """Each event's buffer, and whether it starts there: in time order, with ends first."""
+        """List every start and end of a buffer in time order. Within one step, ends come first.
+
+        Returns two arrays: the index of each event's buffer, and whether the event is a start.
+        """
         order = np.argsort(np.concatenate([self.upper, self.lower]), kind="stable")
         starts = order >= len(self)
         return order - len(self) * starts, starts
@@ -174,7 +177,7 @@ class Lifetimes:
 
     @property
     def peak_live_bytes(self) -> int:
-        """The most that is live at once."""
+        """The most bytes that are live at once."""
         return int(self.live_bytes().max(initial=0))
 
     def save(self, path: FilePath) -> None:

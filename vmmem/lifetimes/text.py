@@ -1,4 +1,4 @@
-"""The text of a file, however it was packed and encoded, within limits."""
+"""Reads a file as text: unzips it, finds its encoding, and enforces the limits on its size."""
 
 import codecs
 import gzip
@@ -15,7 +15,7 @@ MOST_BYTES = 2**30
 _CHUNK = 2**20
 GZIP_MAGIC = b"\x1f\x8b"
 
-# UTF-32's mark begins with UTF-16's, so it goes first.
+# Byte-order marks. UTF-32's begins with UTF-16's, so it is tried first.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -30,7 +30,7 @@ _OTHER_FORMATS = {
 
 
 def _encodings(head: bytes) -> list[str]:
-    """Those to try, in order. Spreadsheets on Windows save plain CSV in their own code page."""
+    """The encodings to try, in order. Spreadsheets on Windows save plain CSV as Windows-1252."""
     for encoding, marks in _MARKS.items():
         if head.startswith(marks):
             return [encoding]
@@ -40,7 +40,11 @@ def _encodings(head: bytes) -> list[str]:
 
 
 class TextFile:
-    """It is scanned once, with little memory, so that a file past the limits is refused at once."""
+    """A file's bytes, which can be opened as text any number of times.
+
+    The constructor scans them in chunks, so a file over the limits is refused before any row is
+    parsed, and without being unzipped into memory.
+    """
 
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self._data, self._line = name, data, 1
@@ -88,14 +92,14 @@ class TextFile:
         raise self.error(self._line, f"the bytes are not text in {' or '.join(candidates)}")
 
     def _scan(self, encoding: str) -> None:
-        file, self._line, unpacked, unbroken = self._unpacked(), 1, 0, 0
+        file, self._line, unpacked, line_bytes = self._unpacked(), 1, 0, 0
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
         while chunk := file.read1(_CHUNK):
             text = decoder.decode(chunk)
             breaks = text.count("\n")
             self._line += breaks
             unpacked += len(chunk)
-            unbroken = 0 if breaks else unbroken + len(chunk)
+            line_bytes = 0 if breaks else line_bytes + len(chunk)
             if self._line > MOST_LINES + 1:
                 raise self.error(
                     MOST_LINES + 1, f"the file is over the limit of {MOST_LINES:,} lines"
@@ -104,6 +108,6 @@ class TextFile:
                 raise self.error(
                     self._line, f"the file unpacks to over the limit of {MOST_BYTES:,} bytes"
                 )
-            if unbroken >= _CHUNK:
+            if line_bytes >= _CHUNK:
                 raise self.error(self._line, f"the line is over the limit of {_CHUNK:,} bytes")
         decoder.decode(b"", final=True)

@@ -27,7 +27,10 @@ _PTR, _NBYTES, _ALIGNMENT, _LABEL, _WORDS = range(5)
 
 
 class _Log(NamedTuple):
-    """A copy made without NumPy, whose memory may come from the allocator that has just run out."""
+    """A copy of the C library's log.
+
+    It is made without NumPy, which may be hooked to an allocator that has just run out of memory.
+    """
 
     events: bytes
     labels: dict[int, str]
@@ -44,19 +47,21 @@ def _copy_log(handle: int) -> _Log:
 
 
 def _pair_up(log: _Log, usual_alignment: int) -> Lifetimes:
+    """Match each allocation in the log with its free, to give one buffer."""
     events = np.frombuffer(log.events, np.int64).reshape(-1, _WORDS)
     ptrs, is_alloc = events[:, _PTR], events[:, _ALIGNMENT] > 0
-    # A block ends at the next event for its address. Other frees are of older blocks.
+    # A block ends at the next event for its address, or else just after the log. A free with no
+    # allocation before it is of a block from before the recording, and gets no step number.
     order = np.argsort(ptrs, kind="stable")
     paired = is_alloc[order[:-1]] & (ptrs[order[:-1]] == ptrs[order[1:]])
     ending = np.full(len(events), len(events))
     ending[order[:-1][paired]] = order[1:][paired]
-    counts = np.append(is_alloc, True)
-    counts[ending] = True
-    steps = np.cumsum(counts) - 1
+    is_step = np.append(is_alloc, True)
+    is_step[ending] = True
+    steps = np.cumsum(is_step) - 1
 
     blocks = events[is_alloc]
-    # Only an alignment that was asked for belongs to the workload.
+    # Every block gets the device's usual alignment, so only a larger one was asked for.
     alignments = np.where(blocks[:, _ALIGNMENT] > usual_alignment, blocks[:, _ALIGNMENT], 1)
     lower, upper = steps[:-1][is_alloc], steps[ending[is_alloc]]
     numbers = lower, upper, blocks[:, _NBYTES].copy(), alignments, np.full(len(blocks), NO_OFFSET)
@@ -100,7 +105,7 @@ class Trace:
 
     @property
     def missed(self) -> int:
-        """The allocations and frees that came after the recording was full."""
+        """The number of allocations and frees that came after the recording was full."""
         return self._log().missed
 
     def save(self, path: FilePath) -> None:
@@ -120,8 +125,8 @@ def record(
 ) -> Iterator[Trace]:
     """Within a ``with`` block, capture every allocation and free of ``allocator``.
 
-    That defaults to the CPU's. The log takes 64 bytes for each buffer, up to ``max_bytes``; if it
-    fills, the trace ends there, and a ``RuntimeWarning`` says so.
+    The default is the CPU's allocator. The log takes 64 bytes for each buffer, up to ``max_bytes``.
+    If it fills, the trace ends there, and a ``RuntimeWarning`` says so.
     """
     source, size = choose_allocator(None, allocator), _ext.as_size(max_bytes, "max_bytes")
     usual_alignment = 256 if source.device.type == CUDA else 64
@@ -140,6 +145,8 @@ def record(
 
 
 class _Regions(threading.local):
+    """The names of this thread's open :func:`label` statements, outermost first."""
+
     def __init__(self) -> None:
         self.open: dict[object, str] = {}
 
@@ -161,7 +168,7 @@ def label(name: str) -> Iterator[None]:
         raise InvalidTypeError(f"name must be a string, got {name!r}")
     if "\0" in name:
         raise InvalidValueError(f"name must have no NUL character, got {name!r}")
-    # Generators and tasks can leave their blocks in any order.
+    # Generators and tasks can leave their `with` statements in any order.
     regions, key = _regions.open, object()
     regions[key] = name
     try:

@@ -54,17 +54,17 @@ class Replay(NamedTuple):
     """What :func:`replay` found. If the trace does not fit, the figures end where it failed."""
 
     peak_live_bytes: int
-    """The most that was live at once."""
+    """The most bytes that were live at once."""
     peak_reserved_bytes: int
-    """The most that the allocator reserved."""
+    """The most bytes that the allocator reserved."""
     failed: Lifetime | None
     """The first buffer for which there was no room."""
     error: str
     """The out-of-memory message for that buffer, with the allocator's summary."""
     reserved_bytes: Column
-    """What was reserved after each of the table's events."""
+    """The reserved bytes after each of the table's :meth:`~vmmem.lifetimes.Lifetimes.events`."""
     addresses: Column
-    """Where each buffer was put, or 0."""
+    """Each buffer's address, or 0 if the replay ended before it was allocated."""
 
     @property
     def fits(self) -> bool:
@@ -81,7 +81,7 @@ def replay(
 ) -> Replay:
     """Run a trace through a new allocator of that type, from one thread.
 
-    Nothing is written to the blocks, so on the CPU this takes addresses but little memory.
+    Nothing is written to the blocks, so on the CPU this takes address space but little memory.
     """
     table = Lifetimes.of(buffers)
     pooled = as_allocator_type(allocator) is AllocatorType.POOLED

@@ -1,5 +1,5 @@
 "use strict";
-// Ids and labels reach the page through textContent alone.
+// Ids and labels are only ever assigned to textContent, so they cannot become markup.
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -118,18 +118,18 @@ function fillSeries(pen, series, colour) {
   }
 }
 
-// Large blocks go last, so that specks, which are drawn larger than they are, hide none of them.
+// Tiny blocks are drawn larger than they are. Large blocks are drawn last, so that they stay visible.
 const drawingOrder = [...data.id.keys()].sort((a, b) => data.size[a] - data.size[b]);
 
 function fillBlocks(pen) {
   for (const i of drawingOrder) {
     const bottom = data.place[i];
     const top = bottom + data.size[i];
-    if (data.died[i] <= view.from || data.born[i] >= view.to) continue;
+    if (data.freed[i] <= view.from || data.allocated[i] >= view.to) continue;
     if (top < view.low || bottom > view.high) continue;
-    const x = map.x(Math.max(data.born[i], view.from));
+    const x = map.x(Math.max(data.allocated[i], view.from));
     const y = map.y(Math.min(top, view.high));
-    const width = map.x(Math.min(data.died[i], view.to)) - x;
+    const width = map.x(Math.min(data.freed[i], view.to)) - x;
     const height = map.y(Math.max(bottom, view.low)) - y;
     const border = width > 4 && height > 4 ? 1 : 0;
     pen.fillStyle = shades[i % shades.length][data.label[i]];
@@ -161,7 +161,7 @@ function describeBlock({ time, bytes }) {
   const byteScale = map.height / (view.high - view.low);
   let found = -1;
   for (let i = 0, nearest = 3; i < count; i++) {
-    const across = Math.max(data.born[i] - time, time - data.died[i], 0) * timeScale;
+    const across = Math.max(data.allocated[i] - time, time - data.freed[i], 0) * timeScale;
     const up = Math.max(data.place[i] - bytes, bytes - data.place[i] - data.size[i], 0) * byteScale;
     if (across + up < nearest) [found, nearest] = [i, across + up];
   }

@@ -35,7 +35,7 @@ def _text(value: object) -> str:
 
 
 def _without_unused(addresses: Column, sizes: Column) -> Column:
-    """A pool's ranges lie far apart. This closes up the addresses that no block ever had."""
+    """Remove the gaps that no block ever used, because a pool's address ranges lie far apart."""
     order = np.argsort(addresses)
     reach = np.maximum.accumulate(np.concatenate([[0], (addresses + sizes)[order]]))
     packed = np.empty_like(addresses)
@@ -44,7 +44,7 @@ def _without_unused(addresses: Column, sizes: Column) -> Column:
 
 
 def _layout(table: Lifetimes) -> tuple[Column, Column, str]:
-    """Each buffer's place on the map, the reserved bytes after each event, and their origin."""
+    """Each buffer's place on the map, the reserved bytes after each event, and a note on both."""
     if len(table) and (table.offset != NO_OFFSET).all():
         size = (table.offset + table.size).max()
         return table.offset, np.full(2 * len(table), size), "The map shows the plan's own offsets."
@@ -84,12 +84,14 @@ def _peak_tables(table: Lifetimes, at_peak: Column) -> dict[str, str]:
     }
 
 
-def _blocks(table: Lifetimes, places: Column, born: Column, died: Column) -> dict[str, object]:
-    area = table.size * (died - born).astype(float)
+def _blocks(
+    table: Lifetimes, places: Column, allocated: Column, freed: Column
+) -> dict[str, object]:
+    area = table.size * (freed - allocated).astype(float)
     shown = np.sort(np.argsort(-area, kind="stable")[:MOST_BLOCKS_DRAWN])
     labels = [_text(table.labels[index]) for index in shown.tolist()]
     numbered = {label: number for number, label in enumerate(dict.fromkeys(["", *labels]))}
-    columns = {"born": born, "died": died, "place": places, "size": table.size}
+    columns = {"allocated": allocated, "freed": freed, "place": places, "size": table.size}
     columns |= {"lower": table.lower, "upper": table.upper}
     return {name: column[shown].tolist() for name, column in columns.items()} | {
         "id": [_text(table.ids[index]) for index in shown.tolist()],
@@ -105,14 +107,17 @@ def _hash(source: str) -> str:
 def _page(table: Lifetimes, title: str) -> str:
     places, reserved, origin = _layout(table)
     (indices, starts), live = table.events(), table.live_bytes()
-    born, died = np.empty((2, len(table)), np.int64)
-    born[indices[starts]], died[indices[~starts]] = np.flatnonzero(starts), np.flatnonzero(~starts)
+    allocated, freed = np.empty((2, len(table)), np.int64)
+    allocated[indices[starts]], freed[indices[~starts]] = (
+        np.flatnonzero(starts),
+        np.flatnonzero(~starts),
+    )
     peak = int(live.argmax()) if len(table) else 0
-    at_peak = np.flatnonzero((born <= peak) & (peak < died))
+    at_peak = np.flatnonzero((allocated <= peak) & (peak < freed))
 
     stride = len(live) // _MOST_POINTS + 1
     buckets = np.arange(0, len(live), stride)
-    data = _blocks(table, places, born, died) | {
+    data = _blocks(table, places, allocated, freed) | {
         "events": len(live),
         "peak": peak,
         "stride": stride,
@@ -134,7 +139,7 @@ def _page(table: Lifetimes, title: str) -> str:
         policy=f"default-src 'none'; img-src data:; {ours}",
         style=style,
         script=script,
-        # With no "<", nothing in the data can end its element.
+        # With "<" escaped, no id or label can close the script element that holds the data.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
