@@ -22,9 +22,9 @@ def test_threads_share_streams_and_one_tight_pool(gpu_allocator):
 
     def work(mark):
         for step in range(400):
-            home, user = streams[step % 2], streams[step // 2 % 2]
-            x = gpu_allocator.empty((step * 7919 % 600 + 1) ** 2 * 4, "uint8", stream=home)
-            user.wait_for(home)
+            own, user = streams[step % 2], streams[step // 2 % 2]
+            x = gpu_allocator.empty((step * 7919 % 600 + 1) ** 2 * 4, "uint8", stream=own)
+            user.wait_for(own)
             x.record_stream(user)
             witness.queue_fill(x, mark, user)
             assert step % 5 or (x.numpy() == mark).all()

@@ -103,9 +103,9 @@ def test_a_recycled_handle_is_another_stream(gpu_pool, size):
 @pytest.mark.parametrize("holder", ["array", "export", "buffer", "detached"])
 def test_a_stream_lives_as_long_as_a_block_needs_it(gpu_pool, no_gc, holder):
     """pytorch/pytorch 66941"""
-    home, user = vmmem.Stream(), vmmem.Stream()
-    alive = weakref.WeakSet([home, user])
-    held = vmmem.Storage(gpu_pool.alloc(64, stream=home))
+    own, user = vmmem.Stream(), vmmem.Stream()
+    alive = weakref.WeakSet([own, user])
+    held = vmmem.Storage(gpu_pool.alloc(64, stream=own))
     held.alloc_ndarray(8, 2, "int8").record_stream(user)
     held.record_stream(user.handle)
     if holder in ("buffer", "detached"):
@@ -113,7 +113,7 @@ def test_a_stream_lives_as_long_as_a_block_needs_it(gpu_pool, no_gc, holder):
         held = vmmem.Storage(held) if holder == "detached" else held
     elif holder == "export":
         held = held.alloc_ndarray(0, 4, "int8").__dlpack__(stream=-1)
-    del home, user
+    del own, user
     gc.collect()
     assert len(alive) == 2
     if holder == "buffer":

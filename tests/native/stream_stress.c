@@ -15,12 +15,12 @@ static void *work(void *seed) {
     unsigned random = (unsigned)(size_t)seed;
     for (int round = 0; round < ROUNDS; round++) {
         vmmem_allocator *allocator = allocators[rand_r(&random) % ALLOCATORS];
-        void *home = streams[rand_r(&random) % STREAMS], *user = streams[rand_r(&random) % STREAMS];
+        void *own = streams[rand_r(&random) % STREAMS], *user = streams[rand_r(&random) % STREAMS];
         size_t size = 64 + ((size_t)rand_r(&random) % (4 << 20) >> rand_r(&random) % 16);
         void *block, *staging;
-        OK(vmmem_alloc(allocator, size, 256, 0, home, &block));
+        OK(vmmem_alloc(allocator, size, 256, 0, own, &block));
         OK(vmmem_alloc(pinned, 64, 64, VMMEM_ZERO, user, &staging));
-        OK(vmmem_cuda_stream_wait(0, user, 0, home));
+        OK(vmmem_cuda_stream_wait(0, user, 0, own));
         OK(vmmem_record_stream(allocator, block, user));
         OK(vmmem_cuda_copy(GPU, block, PINNED, staging, 64, 0, user));
         OK(vmmem_free(pinned, staging));
@@ -28,7 +28,7 @@ static void *work(void *seed) {
 
         size_t released;
         if (round % 50 == 0)
-            OK(vmmem_allocator_release(allocator, round % 100 ? home : NULL, &released));
+            OK(vmmem_allocator_release(allocator, round % 100 ? own : NULL, &released));
         if (round % 70 == 0)
             vmmem_allocator_compact(allocator);
         if (round % 30 == 0)
