@@ -86,5 +86,9 @@ PyMODINIT_FUNC PyInit__ext(void) {
                     add_type(module, &storage_spec, &storage_type) &&
                     add_type(module, &array_spec, &array_type)))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }
