@@ -6,31 +6,21 @@ import ctypes
 import enum
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, SupportsIndex, cast
 
 from vmmem import debugging
-from vmmem.backends import Backend, native_table, relaying_exceptions
-from vmmem.buffers import Buffer, as_buffer, into_storage, new_buffer, surrender
-from vmmem.devices import Device, DeviceLike, as_device
+from vmmem.backends import Backend, describe_backend
+from vmmem.buffers import Buffer
+from vmmem.devices import DeviceLike, as_device
 from vmmem.dtypes import DataType, DTypeLike
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import (
-    SUMMARY_BYTES,
-    UNLIMITED,
-    ZERO,
-    CDevice,
-    CStats,
-    call_for_pointer,
-    lib,
-)
+from vmmem.native.binding import SUMMARY_BYTES, UNLIMITED, CStats, lib
 from vmmem.streams import BlockStreams, resolve_stream
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
     from vmmem.storage.storage import Storage
-
-_A = TypeVar("_A", bound="Allocator")
 
 
 class AllocatorType(enum.IntEnum):
@@ -50,12 +40,12 @@ def as_allocator_type(value: object) -> AllocatorType:
 
 
 class Stats(NamedTuple):
-    """An allocator's counters. They are exact whenever no call on it is in flight."""
+    """An allocator's counters. They are exact whenever no other thread is using it."""
 
     live_bytes: int
     """Bytes in live blocks, as requested."""
     reserved_bytes: int
-    """Bytes taken from the backend, in use or idle."""
+    """Bytes taken from the backend: live, pending or idle."""
     pending_bytes: int
     """Bytes that were freed but that a stream may still be using."""
     peak_live_bytes: int
@@ -114,12 +104,6 @@ class Allocator(_ext.AllocatorBase):
         """The kind of allocator."""
         return AllocatorType(lib.vmmem_allocator_get_type(self.handle))
 
-    @property
-    def device(self) -> Device:
-        """The device whose memory it hands out."""
-        device = lib.vmmem_allocator_get_device(self.handle)
-        return Device(device.type, device.id)
-
     def alloc(
         self,
         nbytes: SupportsIndex,
@@ -135,25 +119,10 @@ class Allocator(_ext.AllocatorBase):
         whatever is asked. ``type_hint`` is there for TVM's callers: it is checked, and changes
         nothing. On a device, the block is ready for work on ``stream``.
         """
-        size = _ext.as_size(nbytes, "nbytes")
-        alignment = _ext.as_size(alignment, "alignment")
-        if type_hint is not None:
-            DataType(type_hint)
-        home = None if stream is None else resolve_stream(stream, self.device)
-        flags, handle = ZERO if zero else 0, home.handle if home else None
-        data = call_for_pointer(lib.vmmem_alloc, self.handle, size, alignment, flags, handle)
-        if debugging.ENABLED:
-            debugging.label_with_caller(self.handle, data)
-        return new_buffer(self, data, size, BlockStreams(home) if home else None)
-
-    def free(self, buffer: Buffer) -> None:
-        """Free a block from :meth:`alloc`."""
-        if as_buffer(buffer)._allocator.handle != self.handle:
-            raise InvalidValueError(
-                f"buffer {buffer!r} belongs to another allocator, {buffer._allocator!r}"
-            )
-        with relaying_exceptions():
-            surrender(buffer, "freed", lambda ptr: lib.vmmem_free(self.handle, ptr))
+        # Ctrl-C cannot lose the block in these steps; native/extension/buffer.c explains why.
+        buffer = _ext.blank_buffer()
+        buffer._take_block_of = self.storage(nbytes, alignment, type_hint, zero=zero, stream=stream)
+        return buffer
 
     def empty(
         self,
@@ -178,12 +147,16 @@ class Allocator(_ext.AllocatorBase):
         stream: object = None,
     ) -> Storage:
         """Allocate a block as :meth:`alloc` does, owned by a new :class:`Storage`."""
-        buffer = self.alloc(nbytes, alignment, type_hint, zero=zero, stream=stream)
-        try:
-            return into_storage(buffer)
-        except MemoryError:
-            self.free(buffer)
-            raise
+        size = _ext.as_size(nbytes, "nbytes")
+        alignment = _ext.as_size(alignment, "alignment")
+        if type_hint is not None:
+            DataType(type_hint)
+        handle, streams = 0, None
+        if stream is not None:
+            resolved = resolve_stream(stream, self.device)
+            handle, streams = resolved.handle, BlockStreams(resolved)
+        origin = debugging.describe_caller() if debugging.ENABLED else b""
+        return _ext.allocate_storage(self, size, alignment, zero, handle, streams, origin)
 
     @property
     def limit(self) -> int | None:
@@ -202,7 +175,7 @@ class Allocator(_ext.AllocatorBase):
     def resize_cache(self, nbytes: SupportsIndex | None) -> int:
         """Bound idle memory from now on, and return the bytes given back.
 
-        The least recently used goes first. None lifts the bound.
+        The memory that has been idle longest goes first. None removes the bound.
         """
         return int(lib.vmmem_allocator_resize_cache(self.handle, _to_bound(nbytes, "nbytes")))
 
@@ -214,8 +187,7 @@ class Allocator(_ext.AllocatorBase):
         """
         released = ctypes.c_size_t()
         handle = None if stream is None else resolve_stream(stream, self.device).handle
-        with relaying_exceptions():
-            lib.vmmem_allocator_release(self.handle, handle, released)
+        lib.vmmem_allocator_release(self.handle, handle, released)
         return released.value
 
     def compact(self) -> int:
@@ -271,20 +243,13 @@ class Allocator(_ext.AllocatorBase):
 
 
 def _create(
-    cls: type[_A],
-    kind: AllocatorType,
-    device: DeviceLike,
-    backend: Backend | None,
-    limit: SupportsIndex | None,
-) -> _A:
-    place, bound = CDevice(*as_device(device)), _to_bound(limit, "limit")
-    if backend is None:
-        handle = call_for_pointer(lib.vmmem_allocator_create, place, kind)
-    else:
-        table = native_table(backend)
-        handle = call_for_pointer(lib.vmmem_allocator_create_with_backend, place, kind, table)
-    lib.vmmem_allocator_set_limit(handle, bound)
-    return _ext.wrap_allocator(cls, handle)
+    kind: AllocatorType, device: DeviceLike, backend: Backend | None, limit: SupportsIndex | None
+) -> Allocator:
+    place, bound = as_device(device), _to_bound(limit, "limit")
+    described = None if backend is None else describe_backend(backend)
+    allocator = _ext.create_allocator(place, kind, described)
+    lib.vmmem_allocator_set_limit(allocator.handle, bound)
+    return allocator
 
 
 class NaiveAllocator(Allocator):
@@ -303,7 +268,7 @@ class NaiveAllocator(Allocator):
         backend: Backend | None = None,
         limit: SupportsIndex | None = None,
     ) -> Self:
-        return _create(cls, AllocatorType.NAIVE, device, backend, limit)
+        return cast(Self, _create(AllocatorType.NAIVE, device, backend, limit))
 
 
 class PooledAllocator(Allocator):
@@ -324,19 +289,12 @@ class PooledAllocator(Allocator):
         cache_limit: SupportsIndex | None = None,
     ) -> Self:
         bound = _to_bound(cache_limit, "cache_limit")
-        pool = _create(cls, AllocatorType.POOLED, device, backend, limit)
+        pool = _create(AllocatorType.POOLED, device, backend, limit)
         lib.vmmem_allocator_resize_cache(pool.handle, bound)
-        return pool
+        return cast(Self, pool)
 
 
 def as_allocator(value: object) -> Allocator:
     if not isinstance(value, Allocator):
         raise InvalidTypeError(f"allocator must be a vmmem.Allocator, got {value!r}")
     return value
-
-
-def wrap_handle(handle: int) -> Allocator:
-    """Take over a native reference."""
-    naive = lib.vmmem_allocator_get_type(handle) == AllocatorType.NAIVE
-    cls: type[Allocator] = NaiveAllocator if naive else PooledAllocator
-    return _ext.wrap_allocator(cls, handle)

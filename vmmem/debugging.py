@@ -1,4 +1,4 @@
-"""Python's part in debug mode: telling the library which line made each block."""
+"""Python's part in debug mode: finding the line that asked for a block."""
 
 import os
 import sys
@@ -10,9 +10,10 @@ ENABLED: bool = lib.vmmem_debug_enabled()
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
-def label_with_caller(allocator_handle: int, ptr: int) -> None:
+def describe_caller() -> bytes:
+    """The file, line and function of the innermost frame outside vmmem."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     origin = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-    lib.vmmem_debug_label(allocator_handle, ptr, origin.encode(errors="replace"))
+    return origin.encode(errors="replace")

@@ -1,7 +1,5 @@
 """Each error derives from :class:`Error` and from the built-in that a caller would catch."""
 
-import threading
-
 
 class Error(Exception):
     """The base of every error that vmmem raises."""
@@ -12,7 +10,7 @@ class OutOfMemoryError(Error, MemoryError):
 
     @property
     def summary(self) -> str:
-        """The allocator's :meth:`~Allocator.summary` at the time, with which the message ends."""
+        """The allocator's :meth:`~Allocator.summary` at the time. The message ends with it too."""
         return str(self).partition("\n")[2]
 
 
@@ -54,26 +52,6 @@ _BY_STATUS: dict[int, type[Error]] = {
 }
 
 
-class _Relay(threading.local):
-    """Carries a Python backend's exception across the C library, to the call that is waiting."""
-
-    exception: BaseException | None = None
-    listening = False
-    """Whether a call is waiting for exceptions that the library has no way to report."""
-
-    def take(self) -> BaseException | None:
-        exception, self.exception = self.exception, None
-        return exception
-
-
-relay = _Relay()
-
-
-def error_for_status(status: int, message: bytes) -> BaseException:
-    error = _BY_STATUS.get(status, Error)(message.decode(errors="replace"))
-    cause = relay.take()
-    if cause is not None and message.startswith(b"the backend of device"):
-        return cause
-    if isinstance(cause, MemoryError):
-        error.__cause__ = cause
-    return error
+def error_for_status(status: int, message: bytes) -> Error:
+    """The exception for a failed call of the C library."""
+    return _BY_STATUS.get(status, Error)(message.decode(errors="replace"))

@@ -6,40 +6,56 @@ import atexit
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, final
+from typing import TypeAlias, final
 
-from vmmem.allocators import Allocator, AllocatorType, as_allocator, as_allocator_type, wrap_handle
+from vmmem.allocators import Allocator, AllocatorType, as_allocator, as_allocator_type
 from vmmem.devices import Device, DeviceLike, as_device, cpu
-from vmmem.errors import InvalidValueError, NotFoundError
+from vmmem.errors import InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import DEFAULT_TYPE, CDevice, call_for_pointer, lib
+from vmmem.native.binding import DEFAULT_TYPE, lib
 
-# The extension reads both tables with the `device` argument as it was given, so they have an entry
-# for each usual spelling. On a miss it calls choose_allocator.
-defaults: dict[object, Allocator] = {}
-overrides: ContextVar[dict[object, Allocator] | None] = ContextVar("vmmem.overrides", default=None)
+# A table maps each usual spelling of a device to an allocator, so that the extension can look a
+# `device` argument up as it was given. If no table has it, the extension calls choose_allocator.
+_Table: TypeAlias = dict[object, Allocator]
 
-# By handle, so that the same native allocator is always the same object.
-_known: dict[int, Allocator] = {}
+# A cache of the C library's defaults.
+defaults: _Table = {}
+
+# One table for each use_allocator block of this thread or task, the latest first.
+overrides: ContextVar[tuple[_Table, ...]] = ContextVar("vmmem.overrides", default=())
+
+# The manager's own allocators last as long as the process, so their objects may as well.
+_permanent: set[Allocator] = set()
 
 
-def _spellings(allocator: Allocator) -> dict[object, Allocator]:
+def _table_for(allocator: Allocator) -> _Table:
     device = allocator.device
     keys = [device, str(device), *([None] if device == cpu() else [])]
     return dict.fromkeys(keys, allocator)
 
 
-def _look_up(function: Any, device: DeviceLike, kind: object) -> Allocator:
+def _forget_former_defaults() -> None:
+    """C code, or another thread, can replace a default. The cache must not keep that one alive."""
+    for allocator in set(defaults.copy().values()):
+        if not lib.vmmem_manager_is_default(allocator.handle):
+            for key in reversed(_table_for(allocator)):  # last the one that _look_up checks
+                defaults.pop(key, None)
+
+
+def _cache_default(allocator: Allocator) -> None:
+    defaults.update(_table_for(allocator))
+    _forget_former_defaults()
+
+
+def _look_up(device: DeviceLike, kind: object, *, create: bool) -> Allocator:
     code = DEFAULT_TYPE if kind is None else as_allocator_type(kind)
-    handle = call_for_pointer(function, CDevice(*as_device(device)), code)
-    return _known.setdefault(handle, wrap_handle(handle))
-
-
-def _is_managed(allocator: Allocator) -> bool:
-    try:
-        return _look_up(lib.vmmem_manager_get, allocator.device, allocator.type) is allocator
-    except NotFoundError:
-        return False
+    place = as_device(device)
+    allocator = _ext.look_up_allocator(place, code, create)
+    if kind is not None:
+        _permanent.add(allocator)
+    elif defaults.get(place) is not allocator:
+        _cache_default(allocator)
+    return allocator
 
 
 @final
@@ -63,7 +79,7 @@ class MemoryManager:
         self, device: DeviceLike, type: AllocatorType | str | None = None
     ) -> Allocator:
         """The manager's allocator of a type for a device; with no type, the device's default."""
-        return _look_up(lib.vmmem_manager_get_or_create, device, type)
+        return _look_up(device, type, create=True)
 
     def get_allocator(
         self, device: DeviceLike, type: AllocatorType | str | None = None
@@ -72,24 +88,24 @@ class MemoryManager:
 
         With no type: the device's default if it exists, else its only allocator.
         """
-        return _look_up(lib.vmmem_manager_get, device, type)
+        return _look_up(device, type, create=False)
 
     def set_default_allocator(self, allocator: Allocator) -> None:
-        """Make an allocator the default of its device, for Python and C, in every thread."""
+        """Make an allocator the default of its device, for Python and C, in every thread.
+
+        A private allocator that it replaces is freed with its last reference and its last block.
+        """
         lib.vmmem_manager_set_default(as_allocator(allocator).handle)
-        defaults.update(_spellings(allocator))
-        _known[allocator.handle] = allocator
-        for other in _known.copy().values():
-            replaced = other is not allocator and other.device == allocator.device
-            if replaced and not _is_managed(other):
-                _known.pop(other.handle, None)  # so that a former default can die
+        _cache_default(allocator)
 
     def clear(self) -> int:
         """Release the idle memory of every allocator, private ones too, and return its bytes.
 
         Allocators and live blocks stay valid.
         """
-        return int(lib.vmmem_manager_clear())
+        released = int(lib.vmmem_manager_clear())
+        _forget_former_defaults()
+        return released
 
 
 _MANAGER: MemoryManager = object.__new__(MemoryManager)
@@ -100,15 +116,26 @@ atexit.register(_MANAGER.clear)
 def use_allocator(allocator: Allocator) -> Iterator[Allocator]:
     """Within a ``with`` block, take arrays on the allocator's device from it.
 
-    This holds for Python calls in the present thread or task, and blocks may be nested.
+    This holds for Python calls in the present thread or task, and in those that inherit its
+    context variables, until the block ends. Blocks may be nested, and may end in any order, as
+    those in generators do. The latest one that is still open decides.
     """
-    chosen = {**(overrides.get() or {}), **_spellings(as_allocator(allocator))}
+    # A block can end before one that began later, or in another context: asyncio closes an
+    # abandoned async generator in a task of its own. Restoring the variable's earlier value would
+    # be wrong in the first case and impossible in the second. So a block ends by emptying its
+    # table, which every context that holds the table sees at once.
+    table = _table_for(as_allocator(allocator))
+    tables = (table, *filter(None, overrides.get()))
     _ext.watch_overrides()
-    token = overrides.set(chosen)
+    token = None
     try:
+        token = overrides.set(tables)
         yield allocator
     finally:
-        overrides.reset(token)
+        table.clear()
+        if token is not None and overrides.get() is tables:
+            with contextlib.suppress(ValueError):  # this is another context
+                overrides.reset(token)
 
 
 def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> Allocator:
@@ -117,8 +144,7 @@ def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> 
         if as_allocator(allocator).device != wanted and device is not None:
             raise InvalidValueError(f"device is {wanted}, but allocator serves {allocator.device}")
         return allocator
-    chosen = (overrides.get() or {}).get(wanted)
-    if chosen is None:
-        chosen = _MANAGER.get_or_create_allocator(wanted)
-        defaults.update(_spellings(chosen))
-    return chosen
+    for table in overrides.get():
+        if (chosen := table.get(wanted)) is not None:
+            return chosen
+    return _MANAGER.get_or_create_allocator(wanted)

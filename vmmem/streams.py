@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from vmmem.devices import CUDA, PINNED, Device, DeviceLike, as_cuda_device
 from vmmem.errors import DeviceError, InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import call_for_pointer, lib
+from vmmem.native.binding import lib
 
 LEGACY, PER_THREAD = 1, 2
 
@@ -30,12 +30,14 @@ class Stream:
         if hasattr(self, "_handle"):
             raise InvalidValueError(f"{self!r} is already initialised")
         self._device = as_cuda_device(device)
-        self._handle = call_for_pointer(lib.vmmem_cuda_stream_create, self._device.id)
-        _live_streams[self._handle] = self
+        # The library writes straight into the attribute, so that Ctrl-C cannot lose the handle.
+        self._handle = ctypes.c_void_p()
+        lib.vmmem_cuda_stream_create(self._device.id, self._handle)
+        _live_streams[self.handle] = self
 
     def __del__(self, destroy: Any = lib.vmmem_cuda_stream_destroy) -> None:
-        handle, self._handle = getattr(self, "_handle", 0), 0
-        if handle:
+        if hasattr(self, "_handle") and (handle := self._handle.value):
+            self._handle.value = None
             destroy(self._device.id, handle)
 
     @property
@@ -46,9 +48,9 @@ class Stream:
     @property
     def handle(self) -> int:
         """The ``CUstream``, as an integer. It is valid while this object lives."""
-        if not self._handle:
+        if not (handle := self._handle.value):
             raise InvalidValueError("the stream has been destroyed")
-        return self._handle
+        return handle
 
     def synchronize(self) -> None:
         """Wait for the work that is queued on the stream."""
@@ -64,7 +66,7 @@ class Stream:
         return 0, self.handle
 
     def __repr__(self) -> str:
-        return f"Stream(device='{self.device}', handle={self._handle:#x})"
+        return f"Stream(device='{self.device}', handle={self._handle.value or 0:#x})"
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(f"{self!r} cannot be copied or pickled")
@@ -84,7 +86,11 @@ class StreamRef(NamedTuple):
         lib.vmmem_cuda_stream_wait(self.device_id, self.handle, other.device_id, other.handle)
 
     def from_any_thread(self) -> StreamRef:
-        """A stored per-thread stream may be another thread's, but the legacy one waits for it."""
+        """A stream that any thread can wait on in place of this one.
+
+        The handle PER_THREAD names a different stream in each thread, so a stored one is of no use
+        to another thread. The legacy stream serves instead, since it waits for all of those.
+        """
         return StreamRef(self.device_id, LEGACY) if self.handle == PER_THREAD else self
 
 
@@ -104,7 +110,7 @@ def _handle_of(stream: Any) -> int:
 
 
 def resolve_stream(stream: object, device: Device) -> StreamRef:
-    """A ``stream`` argument for memory on a device. Pinned memory takes any device's."""
+    """Check a ``stream`` argument for memory on a device. Any stream will do for pinned memory."""
     handle = 0 if stream is None else _handle_of(stream)
     if device.type not in (CUDA, PINNED):
         return StreamRef(device.id, handle, stream)
@@ -126,7 +132,10 @@ def refuse_stream(stream: object, device: Device) -> None:
 
 
 def survivor(stream: StreamRef) -> StreamRef | None:
-    """The same stream with an owner that vmmem can keep alive, if it has one or needs none."""
+    """The stream in a form that stays valid for as long as it is kept, or None if there is none.
+
+    That is so for the legacy stream, a stream object, and the handle of a live vmmem.Stream.
+    """
     if stream.handle == LEGACY or hasattr(stream.owner, "__cuda_stream__"):
         return stream
     ours = _live_streams.get(stream.handle)
@@ -134,17 +143,18 @@ def survivor(stream: StreamRef) -> StreamRef | None:
 
 
 class BlockStreams:
-    """The streams that use one block. The native block keeps this, and calls it at its end."""
+    """The streams that use one block. The block keeps this alive, and calls it when freed."""
 
-    __slots__ = ("borrowed", "home", "recorded")
+    __slots__ = ("allocation", "borrowed", "recorded")
 
-    def __init__(self, home: StreamRef | None, borrowed: bool = False) -> None:
-        self.home = home and (survivor(home) or home)
+    def __init__(self, allocation: StreamRef | None, borrowed: bool = False) -> None:
+        self.allocation = allocation and (survivor(allocation) or allocation)
         self.borrowed = borrowed
         self.recorded: dict[tuple[int, int], StreamRef] = {}
 
     def __call__(self, _ptr: int) -> None:
-        # No allocator of ours can hold borrowed memory back, so its owner must not get it early.
-        for stream in list(self.recorded.values()) if self.borrowed else ():
+        # An allocator keeps a freed block pending until its streams have finished. Borrowed memory
+        # has no allocator, so the wait is here, before the memory goes back to its owner.
+        for stream in self.recorded.copy().values() if self.borrowed else ():
             with contextlib.suppress(DeviceError):  # as in a forked child, where nothing runs
                 stream.from_any_thread().synchronize()

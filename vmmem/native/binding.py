@@ -1,15 +1,19 @@
-"""The ctypes binding of ``vmmem.h``. A call that returns a failing status raises."""
+"""The ctypes binding of ``vmmem.h``.
+
+A call through ``lib`` raises if it returns a failing status, or if a Python backend raised during
+it; see extension/calls.h. The extension itself makes the calls that create allocators and blocks
+for users, so that Ctrl-C cannot lose their results.
+"""
 
 import ctypes
+import functools
 import os
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from vmmem.errors import error_for_status
 from vmmem.native import _ext
 
 UNLIMITED = 2**64 - 1
-ZERO = 1
 SUMMARY_BYTES = 1280
 DEFAULT_TYPE = 0
 
@@ -24,20 +28,16 @@ CStats = ctypes.c_uint64 * 10
 _STATUS = "status"
 _OUT_POINTER = POINTER(c_void_p)
 
-# Name, without its prefix: result, then arguments.
+# For each function, named without its prefix: the result's type, then the arguments' types.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "debug_enabled": (c_bool,),
-    "debug_label": (None, c_void_p, c_void_p, c_char_p),
-    "manager_get_or_create": (_STATUS, CDevice, c_int, _OUT_POINTER),
-    "manager_get": (_STATUS, CDevice, c_int, _OUT_POINTER),
     "manager_set_default": (_STATUS, c_void_p),
+    "manager_is_default": (c_bool, c_void_p),
     "manager_clear": (c_size_t,),
-    "allocator_create": (_STATUS, CDevice, c_int, _OUT_POINTER),
     "allocator_keep_handle": (None, c_void_p),
     "allocator_get_type": (c_int, c_void_p),
-    "allocator_get_device": (CDevice, c_void_p),
     "alloc": (_STATUS, c_void_p, c_size_t, c_size_t, c_uint, c_void_p, _OUT_POINTER),
     "free": (_STATUS, c_void_p, c_void_p),
     "realloc": (_STATUS, c_void_p, c_void_p, c_size_t, _OUT_POINTER),
@@ -57,8 +57,6 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "recording_events": (c_void_p, c_void_p, POINTER(c_size_t), POINTER(ctypes.c_uint64)),
     "recording_end": (None, c_void_p),
     "set_label": (_STATUS, c_char_p),
-    "allocator_create_with_backend": (_STATUS, CDevice, c_int, c_char_p, _OUT_POINTER),
-    "register_backend": (_STATUS, c_int, c_char_p),
     "record_peer_stream": (_STATUS, c_void_p, c_void_p, c_int, c_void_p),
     "get_stream": (_STATUS, c_void_p, c_void_p, _OUT_POINTER),
     "erase_stream": (_STATUS, c_void_p, c_void_p, c_void_p),
@@ -74,19 +72,14 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _raise_on_failure(status: Any, _function: object, _arguments: object) -> Any:
-    if status:
-        raise error_for_status(status, lib.vmmem_last_error())
-
-
 def _load(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     for name, (result, *arguments) in _PROTOTYPES.items():
         function = getattr(library, f"vmmem_{name}")
         function.argtypes = arguments
         function.restype = c_int if result is _STATUS else result
-        if result is _STATUS:
-            function.errcheck = _raise_on_failure
+        checked = functools.partial(_ext.call_library, function, result is _STATUS)
+        setattr(library, f"vmmem_{name}", checked)
     return library
 
 

@@ -16,9 +16,13 @@ if TYPE_CHECKING:
 
 
 def home_streams(storage: Storage) -> list[StreamRef]:
-    """The stream on which the memory may still have an earlier owner's work, if there is one."""
-    if storage._streams and storage._streams.home:
-        return [storage._streams.home]
+    """The allocation stream, in a list that is empty if there is none.
+
+    Work of the block's previous owner may still be queued on it.
+    """
+    streams = storage._streams
+    if streams and streams.allocation:
+        return [streams.allocation]
     if storage.device.type != CUDA:
         return []
     # With no stream named, a backend may have chosen one.
@@ -30,8 +34,8 @@ def home_streams(storage: Storage) -> list[StreamRef]:
 
 
 def all_streams(storage: Storage) -> list[StreamRef]:
-    recorded = list(storage._streams.recorded.values()) if storage._streams else []
-    return home_streams(storage) + recorded
+    streams = storage._streams
+    return [*home_streams(storage), *(streams.recorded.copy().values() if streams else ())]
 
 
 def make_wait(waiter: StreamRef, streams: Iterable[StreamRef]) -> None:
@@ -55,27 +59,34 @@ def record(storage: Storage, stream: StreamRef) -> None:
             f"stream is {stream.owner!r}, but borrowed memory on {storage.device} has no streams"
         )
     streams = storage._streams or storage._keep_streams(BlockStreams(None, allocator is None))
+    # The stream is kept alive before the library learns of it, in case Ctrl-C comes in between.
+    key, entry = stream[:2], StreamRef(*(survivor(stream) or stream))
+    known = streams.recorded.setdefault(key, entry)
+    # An integer handle must not replace the object that keeps that handle valid.
+    if known is not entry and survivor(known) is None and survivor(entry) is not None:
+        streams.recorded[key] = entry
     if allocator is not None:
-        lib.vmmem_record_peer_stream(allocator.handle, storage.data_ptr, *stream[:2])
-    # A bare handle must not displace the object that keeps it valid.
-    known = streams.recorded.get(stream[:2])
-    if known is None or survivor(known) is None:
-        streams.recorded[stream[:2]] = survivor(stream) or stream
+        try:
+            lib.vmmem_record_peer_stream(allocator.handle, storage.data_ptr, *key)
+        except Exception:
+            if known is entry:
+                streams.recorded.pop(key, None)
+            raise
 
 
 def erase(storage: Storage, stream: StreamRef) -> None:
     if storage.allocator is not None:
         lib.vmmem_erase_stream(storage.allocator.handle, storage.data_ptr, stream.handle)
-    if storage._streams:
-        storage._streams.recorded.pop(stream[:2], None)
+    if streams := storage._streams:
+        streams.recorded.pop(stream[:2], None)
 
 
-def is_home_stream(storage: Storage, given: object) -> bool:
-    stream, homes = resolve_stream(given, storage.device), home_streams(storage)
-    if not homes:
+def is_allocation_stream(storage: Storage, given: object) -> bool:
+    stream, allocated_on = resolve_stream(given, storage.device), home_streams(storage)
+    if not allocated_on:
         return given is None
     if storage.allocator is None or not _has_cuda_streams(storage):
-        return stream[:2] == homes[0][:2]
+        return stream[:2] == allocated_on[0][:2]
     same = ctypes.c_bool()
     lib.vmmem_in_same_stream(storage.allocator.handle, storage.data_ptr, stream.handle, same)
     return same.value

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, SupportsIndex, final
+from typing import TYPE_CHECKING, Any, SupportsIndex, final
 
-from vmmem.allocators import as_allocator
-from vmmem.buffers import Buffer, as_buffer, into_storage, new_buffer
+from vmmem.buffers import Buffer
 from vmmem.devices import DeviceLike, as_device
-from vmmem.errors import InvalidTypeError
+from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import ordering, pickling
 from vmmem.streams import resolve_stream
@@ -24,8 +23,12 @@ class Storage(_ext.StorageBase):
 
     __slots__ = ()
 
-    def __new__(cls, buffer: Buffer) -> Storage:
-        return into_storage(as_buffer(buffer))
+    if TYPE_CHECKING:
+
+        def __new__(cls, buffer: Buffer) -> Storage: ...
+
+    else:
+        __new__ = staticmethod(_ext.storage_from_buffer)
 
     def __init_subclass__(cls) -> None:
         raise InvalidTypeError("Storage cannot be subclassed")
@@ -40,7 +43,7 @@ class Storage(_ext.StorageBase):
         deleter: Callable[[int], object] | None = None,
         readonly: bool = False,
     ) -> Storage:
-        """Borrow memory at a raw address, which the caller vouches for.
+        """Borrow memory at a raw address. Nothing checks that the memory is really there.
 
         ``owner`` is kept alive while the memory is in use. When that ends, ``deleter(ptr)`` is
         called once, unless the interpreter is already shutting down.
@@ -55,39 +58,40 @@ class Storage(_ext.StorageBase):
 
         It is refused while there are views or exports, and for borrowed memory.
         """
-        data, size = self.data_ptr, self.nbytes
-        streams = self._detach()
-        return new_buffer(as_allocator(self.allocator), data, size, streams)
+        # Ctrl-C cannot lose the block in these steps; native/extension/buffer.c explains why.
+        buffer = _ext.blank_buffer()
+        buffer._take_block_of = self
+        return buffer
 
     @property
     def stream(self) -> object:
         """The stream that the memory was allocated on, as it was given; None if none was."""
-        return self._streams.home.owner if self._streams and self._streams.home else None
+        streams = self._streams
+        return streams.allocation.owner if streams and streams.allocation else None
 
     def in_same_stream(self, stream: object) -> bool:
         """Whether the memory was allocated on ``stream``, however that is spelled."""
-        return ordering.is_home_stream(self, stream)
+        return ordering.is_allocation_stream(self, stream)
 
     def record_stream(self, stream: object) -> None:
         """Declare that ``stream`` uses this memory too.
 
-        When the memory is dropped, it is not reused until the stream has finished the work that it
-        has then. The stream's object is kept alive; a bare handle must stay valid by itself.
+        When the memory is dropped, it is not reused until the stream has finished the work queued
+        on it by then. A stream object is kept alive; with an integer handle, that is up to you.
         """
         ordering.record(self, resolve_stream(stream, self.device))
 
     def erase_stream(self, stream: object) -> None:
-        """Undo :meth:`record_stream`. The stream of the allocation itself always stays."""
+        """Undo :meth:`record_stream`. The allocation stream cannot be erased."""
         ordering.erase(self, resolve_stream(stream, self.device))
 
     def __repr__(self) -> str:
-        if self._detached:
+        try:
+            place = f"nbytes={self.nbytes}, data_ptr={self.data_ptr:#x}, device='{self.device}'"
+        except InvalidValueError:
             return "Storage(detached)"
         source = self.allocator.type.name.lower() if self.allocator else "borrowed"
-        return (
-            f"Storage(nbytes={self.nbytes}, data_ptr={self.data_ptr:#x}, "
-            f"device='{self.device}', {source})"
-        )
+        return f"Storage({place}, {source})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.restore_storage, (self.alloc_ndarray(0, self.nbytes, "uint8"),)

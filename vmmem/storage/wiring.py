@@ -3,14 +3,15 @@
 import numpy as np
 
 from vmmem import errors, manager
-from vmmem.allocators import Allocator
+from vmmem.allocators import Allocator, NaiveAllocator, PooledAllocator
+from vmmem.buffers import Buffer
 from vmmem.devices import Device
 from vmmem.dtypes import SCALARS, DataType, DTypeLike
 from vmmem.native import _ext
 from vmmem.storage.ndarray import NDArray
 from vmmem.storage.storage import Storage
 
-# From each spelling of a dtype that has been seen to the extension's record of it.
+# Maps each spelling of a dtype that has been used so far to the extension's description of it.
 _elements: dict[object, object] = {}
 
 
@@ -36,6 +37,9 @@ def _allocate_storage(
 
 def connect() -> None:
     _ext.configure(
+        naive_class=NaiveAllocator,
+        pooled_class=PooledAllocator,
+        buffer_class=Buffer,
         storage_class=Storage,
         array_class=NDArray,
         device_class=Device,
@@ -45,6 +49,8 @@ def connect() -> None:
         error_for_status=errors.error_for_status,
         elements=_elements,
         find_element=_find_element,
+        default_dtype="float32",
+        allocator_objects={},
         defaults=manager.defaults,
         get_overrides=manager.overrides.get,
         choose_allocator=manager.choose_allocator,

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from vmmem.allocators import Allocator, NaiveAllocator
-from vmmem.buffers import Buffer
 from vmmem.devices import CPU, CUDA, PINNED, Device, DeviceLike, as_device
 from vmmem.dtypes import DTypeLike
 from vmmem.errors import DeviceError, InvalidValueError
@@ -39,8 +37,9 @@ class TorchBackend:
             if not any(words in str(error) for words in ("out of memory", "allocate memory")):
                 raise
             raise MemoryError(str(error)) from error
-        self._tensors[tensor.data_ptr()] = tensor
-        return int(tensor.data_ptr())
+        ptr = int(tensor.data_ptr())
+        self._tensors[ptr] = tensor
+        return ptr
 
     def free(self, device: Device, ptr: int, nbytes: int, stream: int | None) -> None:
         del self._tensors[ptr]
@@ -90,13 +89,13 @@ class Scratch:
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
-        self._buffers: list[Buffer] = []
+        self._storages: list[Storage] = []
         self._arrays: list[NDArray] = []
         self._open = True
 
     @property
     def allocator(self) -> Allocator:
-        """The naive allocator that borrows from PyTorch. A device's blocks all share it."""
+        """The naive allocator that borrows from PyTorch. There is one for each device."""
         return self._allocator
 
     def _source(self) -> Allocator:
@@ -106,8 +105,8 @@ class Scratch:
 
     def alloc(self, nbytes: SupportsIndex, *, zero: bool = False) -> int:
         """The address of a block, for a native kernel."""
-        self._buffers.append(buffer := self._source().alloc(nbytes, zero=zero))
-        return buffer.data
+        self._storages.append(storage := self._source().storage(nbytes, zero=zero))
+        return storage.data_ptr
 
     def empty(
         self,
@@ -124,14 +123,17 @@ class Scratch:
         self._open = False
         nothing = Storage.from_pointer(0, 0, self._allocator.device)
         while self._arrays:
-            self._arrays.pop()._vacate(nothing)
-        while self._buffers:
-            self._allocator.free(self._buffers.pop())
+            self._arrays.pop()._drop_memory(nothing)
+        self._storages.clear()
 
 
-@functools.cache
-def _borrowing_allocator(device: Device) -> Allocator:
-    return NaiveAllocator(device, backend=backend(device))
+_scratch_allocators: dict[Device, Allocator] = {}
+
+
+def _scratch_allocator(device: Device) -> Allocator:
+    if device not in _scratch_allocators:  # of racing threads, the first one's allocator stays
+        _scratch_allocators.setdefault(device, NaiveAllocator(device, backend=backend(device)))
+    return _scratch_allocators[device]
 
 
 @contextlib.contextmanager
@@ -140,7 +142,7 @@ def scratch(device: DeviceLike = "cpu") -> Iterator[Scratch]:
 
     A view or an export that outlives the block stays valid, and holds its memory until it is gone.
     """
-    memory = Scratch(_borrowing_allocator(as_device(device)))
+    memory = Scratch(_scratch_allocator(as_device(device)))
     try:
         yield memory
     finally:

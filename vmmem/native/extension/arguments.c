@@ -1,20 +1,27 @@
-/* Turning Python arguments into checked C values. Any of this may run Python code. */
+/* Converting between Python arguments and checked C values. Parsing may run Python code. */
 #include "extension.h"
 
-void *raise_native_error(void) {
-    PyObject *error = PyObject_CallFunction(hooks.error_for_status, "iy", (int)vmmem_last_status(),
-                                            vmmem_last_error());
-    if (error)
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    Py_XDECREF(error);
-    return NULL;
+bool clear_ordinary_exception(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyErr_Clear();
+    return true;
+}
+
+/* This is tuple.__new__(Device, ...). Device.__new__ is Python code, where Ctrl-C could strike. */
+PyObject *device_object(vmmem_device device) {
+    newfunc new_tuple = (newfunc)PyType_GetSlot(&PyTuple_Type, Py_tp_new);
+    PyObject *args = Py_BuildValue("((ii))", device.type, device.id);
+    PyObject *object = args ? new_tuple((PyTypeObject *)package.device_class, args, NULL) : NULL;
+    Py_XDECREF(args);
+    return object;
 }
 
 /* ---- Keywords ---- */
 
 static int parameter_index(struct signature *signature, PyObject *keyword) {
     for (int index = 0; index < signature->count; index++)
-        if (signature->interned[index] == keyword)
+        if (load_relaxed(&signature->interned[index]) == keyword)
             return index;
     for (int index = 0; index < signature->count; index++) {
         if (PyUnicode_CompareWithASCIIString(keyword, signature->names[index]) != 0)
@@ -29,8 +36,10 @@ static int parameter_index(struct signature *signature, PyObject *keyword) {
 
 bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize_t nargs,
                     PyObject *keywords, PyObject **values) {
+    ASSERT(signature->required <= signature->positional &&
+           signature->positional <= signature->count);
     if (nargs > signature->positional) {
-        PyErr_Format(hooks.type_error, "%s() takes at most %d positional arguments, got %zd",
+        PyErr_Format(package.type_error, "%s() takes at most %d positional arguments, got %zd",
                      signature->function, signature->positional, nargs);
         return false;
     }
@@ -41,7 +50,7 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
         PyObject *keyword = PyTuple_GetItem(keywords, given);
         int index = parameter_index(signature, keyword);
         if (index < 0 || values[index]) {
-            PyErr_Format(hooks.type_error, "%s() got %s argument %R", signature->function,
+            PyErr_Format(package.type_error, "%s() got %s argument %R", signature->function,
                          index < 0 ? "an unexpected keyword" : "multiple values for", keyword);
             return false;
         }
@@ -49,8 +58,8 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
     }
     for (Py_ssize_t index = nargs; index < signature->required; index++) {
         if (!values[index]) {
-            PyErr_Format(hooks.type_error, "%s() is missing the argument '%s'", signature->function,
-                         signature->names[index]);
+            PyErr_Format(package.type_error, "%s() is missing the argument '%s'",
+                         signature->function, signature->names[index]);
             return false;
         }
     }
@@ -79,11 +88,11 @@ static enum count_problem read_count(PyObject *value, int64_t *count) {
 static bool refuse(enum count_problem problem, const char *name, const char *kind,
                    PyObject *value) {
     if (problem == COUNT_NOT_INTEGER)
-        PyErr_Format(hooks.type_error, "%s must be %s, got %R", name, kind, value);
+        PyErr_Format(package.type_error, "%s must be %s, got %R", name, kind, value);
     else if (problem == COUNT_NEGATIVE)
-        PyErr_Format(hooks.value_error, "%s must not be negative, got %R", name, value);
+        PyErr_Format(package.value_error, "%s must not be negative, got %R", name, value);
     else if (problem == COUNT_TOO_LARGE)
-        PyErr_Format(hooks.value_error, "%s %R is too large: sizes must fit in 63 bits", name,
+        PyErr_Format(package.value_error, "%s %R is too large: sizes must fit in 63 bits", name,
                      value);
     return false;
 }
@@ -106,15 +115,13 @@ PyObject *py_as_size(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- Shapes ---- */
 
-/* Takes a snapshot, since reading one extent could change a list. A lone value is one extent. */
+/* Makes a copy, because an extent's __index__ could change a list. A lone value is one extent. */
 static PyObject *as_extents(PyObject *shape) {
     if (PyUnicode_Check(shape) || PyBytes_Check(shape) || !PySequence_Check(shape))
         return PyTuple_Pack(1, shape);
     Py_ssize_t length = PySequence_Size(shape);
-    if (length < 0) {
-        PyErr_Clear();
-        return PyTuple_Pack(1, shape);
-    }
+    if (length < 0)
+        return clear_ordinary_exception() ? PyTuple_Pack(1, shape) : NULL;
     PyObject *extents = PyTuple_New(length > MAX_DIMS ? MAX_DIMS + 1 : length);
     for (Py_ssize_t index = 0; extents && index < Py_SIZE(extents); index++) {
         PyObject *extent = PySequence_GetItem(shape, index);
@@ -153,7 +160,7 @@ bool parse_layout(PyObject *shape, const struct element *element, struct layout 
         return false;
     if (Py_SIZE(extents) > MAX_DIMS) {
         Py_DECREF(extents);
-        PyErr_Format(hooks.value_error, "shape has more than %d dimensions: %.200R", MAX_DIMS,
+        PyErr_Format(package.value_error, "shape has more than %d dimensions: %.200R", MAX_DIMS,
                      shape);
         return false;
     }
@@ -168,25 +175,32 @@ bool parse_layout(PyObject *shape, const struct element *element, struct layout 
 /* ---- Data types ---- */
 
 const struct element *parse_element(PyObject *dtype) {
+    /* Only the GIL keeps these two in step, so a free-threaded build leaves them NULL. */
     static PyObject *last_dtype;
     static const struct element *last_element;
+    ASSERT(dtype);
     if (dtype == last_dtype)
         return last_element;
 
-    /* Python enters only those spellings whose meaning cannot change. A DataType is looked up as
-     * a plain string, which avoids its Python __eq__. */
+    /* The table holds only spellings whose meaning cannot change. A DataType is looked up as a
+     * plain string, which avoids its Python __eq__. */
     PyObject *key = PyUnicode_Check(dtype) ? PyUnicode_FromObject(dtype) : Py_NewRef(dtype);
-    PyObject *known = key ? PyDict_GetItemWithError(hooks.elements, key) : NULL;
+    PyObject *known = key ? dict_get(package.elements, key) : NULL;
     Py_XDECREF(key);
     if (known) {
-        PyObject *previous = last_dtype;
-        const struct element *element = last_element = PyCapsule_GetPointer(known, NULL);
-        last_dtype = Py_NewRef(dtype);
-        Py_XDECREF(previous);
+        const struct element *element = PyCapsule_GetPointer(known, NULL);
+        Py_DECREF(known);
+        if (!FREE_THREADED) {
+            PyObject *previous = last_dtype;
+            last_element = element;
+            last_dtype = Py_NewRef(dtype);
+            Py_XDECREF(previous);
+        }
         return element;
     }
-    PyErr_Clear(); /* an unhashable one gets its error below */
-    PyObject *found = PyObject_CallFunctionObjArgs(hooks.find_element, dtype, NULL);
+    if (!clear_ordinary_exception()) /* an unhashable dtype gets a better error below */
+        return NULL;
+    PyObject *found = PyObject_CallFunctionObjArgs(package.find_element, dtype, NULL);
     const struct element *element = found ? PyCapsule_GetPointer(found, NULL) : NULL;
     Py_XDECREF(found);
     return element;
@@ -203,6 +217,7 @@ PyObject *py_make_element(PyObject *Py_UNUSED(module), PyObject *args) {
         return PyErr_NoMemory();
     snprintf(parsed.format, sizeof parsed.format, "%s", format);
     parsed.alignment = parsed.bits < 8 ? 1 : parsed.bits / 8;
+    ASSERT(is_power_of_two(parsed.alignment) && parsed.lanes > 0);
     Py_INCREF(parsed.dtype);
     *element = parsed;
     return PyCapsule_New(element, NULL, NULL);

@@ -1,67 +1,142 @@
-/* The buffer protocol. Lanes appear as one more dimension. */
+/* The base of vmmem.Buffer: a block that its owner must free by hand.
+ *
+ * A Buffer that is dropped stays allocated, so Ctrl-C must never be raised while the only reference
+ * to one is in vmmem's hands. Python raises it on entering a Python function, on returning from a C
+ * function, and at the end of a loop's body. Two rules follow.
+ *
+ * - What consumes a Buffer is written in C, so that `free(alloc(n))` enters no Python function in
+ *   between. That is Allocator.free and Storage(buffer).
+ * - What produces one is written in Python. It makes a blank Buffer, and then, as its last step,
+ *   assigns a Storage to `_take_block_of`. An assignment is not a call, so nothing is raised from
+ *   there until the caller has the result. Before it, the Storage owns the block. */
 #include "extension.h"
 
-static bool wants(int flags, int request) { return (flags & request) == request; }
+enum state { BLANK, LIVE, FREED, TAKEN_BY_STORAGE };
 
-static const char *refusal(const NDArray *array, int flags) {
-    int device_type = array_device(array).type;
-    if (device_type != VMMEM_CPU && device_type != VMMEM_PINNED)
-        return "it is not in host memory; numpy() makes a copy there";
-    if (!array->element->format[0])
-        return "the buffer protocol has no format for its dtype; view it as uint8 for the bytes";
-    if (array->ndim == MAX_DIMS && array->element->lanes > 1)
-        return "its lanes would be one dimension too many";
-    if (wants(flags, PyBUF_WRITABLE) && array_is_readonly(array))
-        return "it is read-only";
+typedef struct {
+    PyObject_HEAD
+    _Atomic(enum state) state;
+    Allocator *allocator;
+    void *data;
+    size_t size;
+    PyObject *streams; /* a BlockStreams or NULL; it goes to the thread that ends the LIVE state */
+    PyObject *weak_references;
+} Buffer;
 
-    bool rows = array_is_contiguous(array, true);
-    bool columns = array_is_contiguous(array, false) && array->element->lanes == 1;
-    if (((!wants(flags, PyBUF_STRIDES) || wants(flags, PyBUF_C_CONTIGUOUS)) && !rows) ||
-        (wants(flags, PyBUF_F_CONTIGUOUS) && !columns) ||
-        (wants(flags, PyBUF_ANY_CONTIGUOUS) && !rows && !columns))
-        return "it is not contiguous in the order that was asked for";
-    return NULL;
+PyObject *py_blank_buffer(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyType_GenericAlloc((PyTypeObject *)package.buffer_class, 0);
 }
 
-int array_get_buffer(NDArray *array, Py_buffer *view, int flags) {
-    static char no_bytes[1];
-    view->obj = NULL;
-    const char *reason = refusal(array, flags);
-    if (reason) {
-        PyErr_Format(hooks.buffer_error, "cannot share %R as a buffer: %s", array, reason);
+static int take_block_of(Buffer *buffer, PyObject *value, void *Py_UNUSED(closure)) {
+    if (buffer->state != BLANK || !value || !PyObject_TypeCheck(value, storage_type)) {
+        PyErr_SetString(PyExc_AttributeError, "a Buffer's block cannot be changed");
         return -1;
     }
-    const struct element *element = array->element;
-    int ndim = array->ndim + (element->lanes > 1);
-    Py_ssize_t itemsize = element->bits / 8;
-    Py_ssize_t *shape = PyMem_New(Py_ssize_t, 2 * (size_t)ndim + 1);
-    if (!shape) {
-        PyErr_NoMemory();
+    Storage *storage = (Storage *)value;
+    if (!storage_detach(storage, &buffer->data, &buffer->size, &buffer->streams))
         return -1;
-    }
-    Py_ssize_t *strides = shape + ndim;
-    for (int dim = 0; dim < ndim; dim++) {
-        bool lane = dim == array->ndim;
-        shape[dim] = lane ? element->lanes : array->shape[dim];
-        strides[dim] = lane ? itemsize : array_strides(array)[dim] * element->lanes * itemsize;
-    }
-    *view = (Py_buffer){
-        .buf = array->data ? array->data : no_bytes,
-        .obj = Py_NewRef((PyObject *)array),
-        .len = (Py_ssize_t)array->nbytes,
-        .itemsize = itemsize,
-        .readonly = array_is_readonly(array),
-        .ndim = wants(flags, PyBUF_ND) ? ndim : 1,
-        .format = wants(flags, PyBUF_FORMAT) ? (char *)element->format : NULL,
-        .shape = wants(flags, PyBUF_ND) && ndim ? shape : NULL,
-        .strides = wants(flags, PyBUF_STRIDES) && ndim ? strides : NULL,
-        .internal = shape,
-    };
-    array->buffer_exports++;
+    buffer->allocator = (Allocator *)Py_NewRef((PyObject *)storage->allocator);
+    buffer->state = LIVE;
     return 0;
 }
 
-void array_release_buffer(NDArray *array, Py_buffer *view) {
-    array->buffer_exports--;
-    PyMem_Free(view->internal);
+static Buffer *as_buffer(PyObject *value) {
+    if (PyObject_TypeCheck(value, buffer_type) && ((Buffer *)value)->state != BLANK)
+        return (Buffer *)value;
+    PyErr_Format(package.type_error, "buffer must be a vmmem.Buffer, got %R", value);
+    return NULL;
 }
+
+/* Of several threads that free a Buffer or give it to a Storage, exactly one succeeds here. */
+static bool claim(Buffer *buffer, enum state next) {
+    ASSERT(next == FREED || next == TAKEN_BY_STORAGE);
+    enum state found = LIVE;
+    if (atomic_compare_exchange_strong(&buffer->state, &found, next))
+        return true;
+    PyErr_Format(package.value_error, "buffer %R was already %s", buffer,
+                 found == FREED ? "freed" : "taken by a Storage");
+    return false;
+}
+
+PyObject *allocator_free_buffer(Allocator *allocator, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *keywords) {
+    static struct signature signature = {"free", 1, 1, 1, {"buffer"}, {0}};
+    PyObject *value;
+    Buffer *buffer;
+    if (!bind_arguments(&signature, args, nargs, keywords, &value) || !(buffer = as_buffer(value)))
+        return NULL;
+    if (buffer->allocator->handle != allocator->handle)
+        return PyErr_Format(package.value_error, "buffer %R belongs to another allocator, %R",
+                            buffer, buffer->allocator);
+    if (!claim(buffer, FREED))
+        return NULL;
+    struct library_call call;
+    call_begin(&call, true);
+    bool succeeded = call_end(&call, vmmem_free(allocator->handle, buffer->data));
+    Py_CLEAR(buffer->streams);
+    return succeeded ? Py_NewRef(Py_None) : NULL;
+}
+
+/* This is Storage.__new__. */
+PyObject *py_storage_from_buffer(PyObject *Py_UNUSED(module), PyObject *const *args,
+                                 Py_ssize_t nargs, PyObject *keywords) {
+    static struct signature signature = {"Storage", 2, 2, 2, {"cls", "buffer"}, {0}};
+    PyObject *values[2];
+    Buffer *buffer;
+    if (!bind_arguments(&signature, args, nargs, keywords, values) ||
+        !(buffer = as_buffer(values[1])))
+        return NULL;
+    Storage *storage = storage_new();
+    if (!storage || !claim(buffer, TAKEN_BY_STORAGE)) {
+        Py_XDECREF((PyObject *)storage);
+        return NULL;
+    }
+    if (storage_adopt(storage, buffer->allocator, buffer->data) != VMMEM_OK) {
+        buffer->state = LIVE;
+        Py_DECREF(storage);
+        return raise_library_error();
+    }
+    if (buffer->streams)
+        storage_set_streams(storage, buffer->streams);
+    Py_CLEAR(buffer->streams);
+    return (PyObject *)storage;
+}
+
+/* If the block is still live, it stays so, and the reference to its streams is kept for good. */
+static void buffer_dealloc(Buffer *buffer) {
+    ASSERT(buffer->state == LIVE || !buffer->streams);
+    PyTypeObject *type = Py_TYPE((PyObject *)buffer);
+    PyObject_ClearWeakRefs((PyObject *)buffer);
+    Py_XDECREF((PyObject *)buffer->allocator);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(buffer);
+    Py_DECREF(type);
+}
+
+static PyObject *get_device(Buffer *buffer, void *Py_UNUSED(closure)) {
+    if (buffer->state == BLANK)
+        return Py_NewRef(Py_None);
+    return device_object(vmmem_allocator_get_device(buffer->allocator->handle));
+}
+
+static PyGetSetDef properties[] = {
+    {"device", (getter)get_device, NULL, "The :class:`Device` that holds the memory.", NULL},
+    {"_take_block_of", NULL, (setter)take_block_of, NULL, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"data", T_ULONGLONG, offsetof(Buffer, data), READONLY, "The address."},
+    {"size", T_ULONGLONG, offsetof(Buffer, size), READONLY, "The size in bytes, as requested."},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Buffer, weak_references), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec buffer_spec = {
+    .name = "vmmem.native._ext.BufferBase",
+    .basicsize = sizeof(Buffer),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, buffer_dealloc},
+                             {Py_tp_getset, properties},
+                             {Py_tp_members, members},
+                             {0}},
+};

@@ -30,7 +30,9 @@ struct export {
 };
 
 static void end_export(struct export *export) {
+    struct cleanup cleanup = cleanup_begin(false);
     vmmem_block_unref(export->block);
+    cleanup_end(cleanup);
     free(export);
 }
 
@@ -48,18 +50,14 @@ static void destroy_capsule(PyObject *capsule) {
     PyErr_Restore(type, value, traceback);
 }
 
-PyObject *py_export_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
-    NDArray *array;
-    vmmem_device device;
-    int versioned, copied;
-    if (!PyArg_ParseTuple(args, "O!(ii)pp", array_type, &array, &device.type, &device.id,
-                          &versioned, &copied) ||
-        !array_storage(array))
-        return NULL;
+/* The array must be locked. Returns NULL if there is no memory. */
+static struct export *begin_export(NDArray *array, vmmem_device device, bool versioned,
+                                   bool copied) {
+    ASSERT(array->storage && array->storage->block);
     size_t dims_bytes = 2 * (size_t)array->ndim * sizeof(int64_t);
     struct export *export = malloc(sizeof *export + dims_bytes);
     if (!export)
-        return PyErr_NoMemory();
+        return NULL;
     memcpy(export->dims, array->shape, dims_bytes);
     vmmem_block_ref(export->block = array->storage->block);
 
@@ -80,7 +78,23 @@ PyObject *py_export_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
             (struct dl_versioned){DL_MAJOR, DL_MINOR, export, delete_versioned, flags, tensor};
     else
         export->legacy = (struct dl_legacy){tensor, export, delete_legacy};
+    return export;
+}
 
+PyObject *py_export_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
+    NDArray *array;
+    vmmem_device device;
+    int versioned, copied;
+    if (!PyArg_ParseTuple(args, "O!(ii)pp", array_type, &array, &device.type, &device.id,
+                          &versioned, &copied) ||
+        !array_ensure_storage(array))
+        return NULL;
+    struct export *export;
+    LOCK(array);
+    export = begin_export(array, device, versioned, copied);
+    UNLOCK();
+    if (!export)
+        return PyErr_NoMemory();
     PyObject *capsule = PyCapsule_New(export, versioned ? VERSIONED : LEGACY, destroy_capsule);
     if (!capsule)
         end_export(export);
@@ -89,53 +103,80 @@ PyObject *py_export_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- Import ---- */
 
+/* Whoever consumes a capsule may free its tensor at any time afterwards. So the tensor is read,
+ * and the capsule is renamed, only with the capsule locked. */
+
+enum capsule_state { USABLE, OTHER_VERSION, CONSUMED, NOT_DLPACK };
+
 struct opened {
+    enum capsule_state state;
+    uint32_t major, minor;
     void *managed;
-    struct dl_tensor *tensor;
+    struct dl_tensor tensor;
     uint64_t flags;
     vmmem_deleter deleter;
     const char *used_name;
 };
 
-static bool open_capsule(PyObject *capsule, struct opened *opened) {
+/* The capsule must be locked. */
+static struct opened open_capsule(PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, LEGACY)) {
         struct dl_legacy *managed = PyCapsule_GetPointer(capsule, LEGACY);
-        *opened = (struct opened){managed, &managed->tensor, 0, call_legacy_deleter, LEGACY_USED};
-        return true;
+        return (struct opened){.state = USABLE,
+                               .managed = managed,
+                               .tensor = managed->tensor,
+                               .deleter = call_legacy_deleter,
+                               .used_name = LEGACY_USED};
     }
     if (PyCapsule_IsValid(capsule, VERSIONED)) {
         struct dl_versioned *managed = PyCapsule_GetPointer(capsule, VERSIONED);
-        if (managed->major != DL_MAJOR) {
-            PyErr_Format(hooks.buffer_error, "DLPack version %u.%u is not supported; only 1.x is",
-                         managed->major, managed->minor);
-            return false;
-        }
-        *opened = (struct opened){managed, &managed->tensor, managed->flags, call_versioned_deleter,
-                                  VERSIONED_USED};
-        return true;
+        if (managed->major != DL_MAJOR)
+            return (struct opened){
+                .state = OTHER_VERSION, .major = managed->major, .minor = managed->minor};
+        return (struct opened){.state = USABLE,
+                               .managed = managed,
+                               .tensor = managed->tensor,
+                               .flags = managed->flags,
+                               .deleter = call_versioned_deleter,
+                               .used_name = VERSIONED_USED};
     }
-    if (PyCapsule_IsValid(capsule, LEGACY_USED) || PyCapsule_IsValid(capsule, VERSIONED_USED))
-        PyErr_Format(hooks.value_error, "obj %R was already consumed", capsule);
-    else
-        PyErr_Format(hooks.type_error,
-                     "obj must have __dlpack__ or be a DLPack capsule, got %.200R", capsule);
-    return false;
+    bool consumed =
+        PyCapsule_IsValid(capsule, LEGACY_USED) || PyCapsule_IsValid(capsule, VERSIONED_USED);
+    return (struct opened){.state = consumed ? CONSUMED : NOT_DLPACK};
+}
+
+static PyObject *raise_unusable(PyObject *capsule, const struct opened *opened) {
+    ASSERT(opened->state != USABLE);
+    if (opened->state == OTHER_VERSION)
+        return PyErr_Format(package.buffer_error,
+                            "DLPack version %u.%u is not supported; only 1.x is", opened->major,
+                            opened->minor);
+    if (opened->state == CONSUMED)
+        return PyErr_Format(package.value_error, "obj %R was already consumed", capsule);
+    return PyErr_Format(package.type_error,
+                        "obj must have __dlpack__ or be a DLPack capsule, got %.200R", capsule);
+}
+
+static bool has_readable_shape(const struct dl_tensor *tensor) {
+    return tensor->ndim == 0 || (tensor->ndim > 0 && tensor->ndim <= MAX_DIMS && tensor->shape);
 }
 
 PyObject *py_inspect_capsule(PyObject *Py_UNUSED(module), PyObject *capsule) {
     struct opened opened;
-    if (!open_capsule(capsule, &opened))
-        return NULL;
-    /* A copy: building the result can run a finalizer that consumes the capsule. */
-    struct dl_tensor tensor = *opened.tensor;
     int64_t shape[MAX_DIMS], strides[MAX_DIMS];
-    if (tensor.ndim < 0 || tensor.ndim > MAX_DIMS || (tensor.ndim && !tensor.shape))
-        return PyErr_Format(hooks.buffer_error, "the DLPack tensor has ndim %d%s", tensor.ndim,
-                            tensor.shape ? ", outside 0 to 64" : " and no shape");
-    for (int dim = 0; dim < tensor.ndim; dim++) {
-        shape[dim] = tensor.shape[dim];
-        strides[dim] = tensor.strides ? tensor.strides[dim] : 0;
+    LOCK(capsule);
+    opened = open_capsule(capsule);
+    for (int dim = 0; has_readable_shape(&opened.tensor) && dim < opened.tensor.ndim; dim++) {
+        shape[dim] = opened.tensor.shape[dim];
+        strides[dim] = opened.tensor.strides ? opened.tensor.strides[dim] : 0;
     }
+    UNLOCK();
+    if (opened.state != USABLE)
+        return raise_unusable(capsule, &opened);
+    struct dl_tensor tensor = opened.tensor;
+    if (!has_readable_shape(&tensor))
+        return PyErr_Format(package.buffer_error, "the DLPack tensor has ndim %d%s", tensor.ndim,
+                            tensor.shape ? ", outside 0 to 64" : " and no shape");
     return Py_BuildValue(
         "KK(ii)(iii)NNN", (unsigned long long)tensor.data, (unsigned long long)tensor.byte_offset,
         tensor.device_type, tensor.device_id, tensor.code, tensor.bits, tensor.lanes,
@@ -150,17 +191,19 @@ PyObject *py_consume_capsule(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OKK(ii)", &capsule, &ptr, &nbytes, &device.type, &device.id))
         return NULL;
     Storage *storage = storage_new();
-    struct opened opened;
-    if (!storage || !open_capsule(capsule, &opened)) {
-        Py_XDECREF((PyObject *)storage);
+    if (!storage)
         return NULL;
-    }
-    if (vmmem_block_wrap(device, (void *)ptr, nbytes, opened.deleter, opened.managed,
-                         &storage->block) != VMMEM_OK) {
+    struct opened opened;
+    LOCK(capsule);
+    opened = open_capsule(capsule);
+    if (opened.state == USABLE && vmmem_block_wrap(device, (void *)ptr, nbytes, opened.deleter,
+                                                   opened.managed, &storage->block) == VMMEM_OK)
+        PyCapsule_SetName(capsule, opened.used_name);
+    UNLOCK();
+    if (!storage->block) {
         Py_DECREF(storage);
-        return raise_native_error();
+        return opened.state == USABLE ? raise_library_error() : raise_unusable(capsule, &opened);
     }
-    PyCapsule_SetName(capsule, opened.used_name);
     storage->readonly = opened.flags & DL_READ_ONLY;
     return (PyObject *)storage;
 }

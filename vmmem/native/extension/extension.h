@@ -1,5 +1,9 @@
-/* The base types of Allocator, Storage and NDArray, and the calls that must be fast or must run
- * without Python. The package subclasses the types and supplies the rest through `configure`. */
+/* The base types of Allocator, Buffer, Storage and NDArray. The package subclasses them, and passes
+ * the extension whatever else it needs through `configure`.
+ *
+ * Code belongs here if it must be fast, if it must run without Python, or if it acquires a block or
+ * an allocator. Ctrl-C can strike between any two steps of Python code, so whatever is acquired
+ * must have its owning object before the C call returns. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -9,7 +13,8 @@
 #include <string.h>
 #include <structmember.h>
 
-#include "vmmem.h"
+#include "calls.h"
+#include "threads.h"
 
 enum { MAX_DIMS = 64, INLINE_DIMS = 4 };
 
@@ -32,58 +37,68 @@ struct layout {
 typedef struct {
     PyObject_HEAD
     vmmem_allocator *handle;
-    bool may_wait; /* on a device, whose work could in turn be waiting for the GIL */
+    PyObject *key; /* the handle as an int, for package.allocator_objects */
+    /* Calls may wait for a device, whose work may be waiting for the GIL, so they release it. */
+    bool may_wait;
     PyObject *weak_references;
 } Allocator;
 
-/* What from_pointer borrowed. It belongs to the block, which an export may keep after the Storage.
- */
-struct loan {
+/* The arguments of Storage.from_pointer. They belong to the block, because an export can keep the
+ * block after the Storage has gone. */
+struct borrowed {
     PyObject *owner, *deleter;
 };
 
 typedef struct {
     PyObject_HEAD
-    vmmem_block *block;  /* NULL once detached */
-    PyObject *allocator; /* NULL if borrowed */
-    struct loan *loan;
-    /* Keeps the block's streams alive. The collector is not shown it, or it might destroy a stream
-     * before the block has been freed. */
-    PyObject *streams;
+    Allocator *allocator; /* NULL if the memory is borrowed */
+    struct borrowed *borrowed;
     bool readonly;
-    size_t views;
     PyObject *weak_references;
+
+    /* LOCK guards the rest. A storage that has a view is never detached, so an array may use its
+     * storage's block without that lock. */
+    vmmem_block *block; /* NULL once detached */
+    size_t views;
+    /* A BlockStreams, or NULL. The block holds the reference, out of the collector's sight, so that
+     * no stream is destroyed before the block has been freed. */
+    PyObject *streams;
 } Storage;
 
 typedef struct {
     PyObject_HEAD
-    /* Most arrays die without anyone asking for their Storage, so `empty` makes none. Exactly one
-     * of these two is set: until there is a storage, the array frees `data` to its allocator. */
+    const struct element *element;
+    PyObject *weak_references;
+
+    /* LOCK guards the rest, which array_ensure_storage and _drop_memory change.
+     *
+     * Most arrays die without anyone asking for their Storage, so `empty` makes none. Exactly one
+     * of the next two is set: until there is a storage, the array frees `data` to its allocator. */
     Storage *storage;
     Allocator *allocator;
-
     char *data;
     size_t nbytes;
-    const struct element *element;
     int ndim;
     unsigned buffer_exports;
     int64_t *shape; /* followed by the strides, in elements */
     int64_t inline_dims[2 * INLINE_DIMS];
-    PyObject *weak_references;
 } NDArray;
 
-/* Set by `configure`; see vmmem/storage/wiring.py. */
-extern struct hooks {
-    PyObject *storage_class, *array_class, *device_class;
+/* What the extension needs from the Python package; see vmmem/storage/wiring.py. */
+extern struct package {
+    PyObject *naive_class, *pooled_class, *buffer_class, *storage_class, *array_class;
+    PyObject *device_class;
     PyObject *value_error, *type_error, *buffer_error, *error_for_status;
-    PyObject *elements, *find_element;
-    PyObject *defaults, *get_overrides, *choose_allocator;
+    PyObject *elements, *find_element, *default_dtype;
+    PyObject *allocator_objects, *defaults, *get_overrides, *choose_allocator;
     PyObject *allocate_storage;
-} hooks;
+} package;
 
 extern bool debug_mode;
-extern PyTypeObject *allocator_type, *storage_type, *array_type;
-extern PyType_Spec allocator_spec, storage_spec, array_spec;
+extern PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type;
+extern PyType_Spec allocator_spec, buffer_spec, storage_spec, array_spec;
+
+/* The array must be locked for these three, unless no other thread can see it yet. */
 
 static inline int64_t *array_strides(const NDArray *array) { return array->shape + array->ndim; }
 
@@ -96,39 +111,6 @@ static inline vmmem_device array_device(const NDArray *array) {
                           : vmmem_allocator_get_device(array->allocator->handle);
 }
 
-/* Between these two, Python may run on other threads if `condition` holds. */
-static inline PyThreadState *release_gil_if(bool condition) {
-    return condition ? PyEval_SaveThread() : NULL;
-}
-
-static inline void retake_gil(PyThreadState *thread) {
-    if (thread)
-        PyEval_RestoreThread(thread);
-}
-
-/* For a callback, which may come on any thread, with or without the GIL, and while an exception is
- * in flight. python_enter fails once the interpreter is shutting down. */
-struct python_scope {
-    PyGILState_STATE gil;
-    PyObject *type, *value, *traceback;
-};
-
-static inline bool python_enter(struct python_scope *scope) {
-    if (!Py_IsInitialized())
-        return false;
-    scope->gil = PyGILState_Ensure();
-    PyErr_Fetch(&scope->type, &scope->value, &scope->traceback);
-    return true;
-}
-
-/* An exception that the callback left is reported as unraisable, in `culprit`. */
-static inline void python_leave(struct python_scope *scope, PyObject *culprit) {
-    if (PyErr_Occurred())
-        PyErr_WriteUnraisable(culprit);
-    PyErr_Restore(scope->type, scope->value, scope->traceback);
-    PyGILState_Release(scope->gil);
-}
-
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* ---- arguments.c ---- */
@@ -137,7 +119,7 @@ struct signature {
     const char *function;
     int required, positional, count;
     const char *names[8];
-    PyObject *interned[8];
+    _Atomic(PyObject *) interned[8]; /* filled on first use, and only ever compared */
 };
 
 /* Fills `values` with borrowed references, and leaves NULL where an argument was not given. */
@@ -146,9 +128,10 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
 bool parse_size(PyObject *value, const char *name, size_t *size);
 const struct element *parse_element(PyObject *dtype);
 bool parse_layout(PyObject *shape, const struct element *element, struct layout *layout);
+PyObject *device_object(vmmem_device device);
 
-/* Raises the library's latest failure, and returns NULL. */
-void *raise_native_error(void);
+/* Clears any exception but one like KeyboardInterrupt, and returns whether none is left. */
+bool clear_ordinary_exception(void);
 
 PyObject *py_as_size(PyObject *module, PyObject *args);
 PyObject *py_make_element(PyObject *module, PyObject *args);
@@ -158,29 +141,55 @@ PyObject *py_make_element(PyObject *module, PyObject *args);
 /* A new reference to the allocator for a call's `device` and `allocator`; either may be NULL. */
 Allocator *select_allocator(PyObject *device, PyObject *allocator);
 
-PyObject *py_wrap_allocator(PyObject *module, PyObject *args);
+PyObject *py_create_allocator(PyObject *module, PyObject *args);
+PyObject *py_look_up_allocator(PyObject *module, PyObject *args);
 PyObject *py_watch_overrides(PyObject *module, PyObject *unused);
+
+/* ---- buffer.c ---- */
+
+PyObject *allocator_free_buffer(Allocator *allocator, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *keywords);
+
+PyObject *py_blank_buffer(PyObject *module, PyObject *unused);
+PyObject *py_storage_from_buffer(PyObject *module, PyObject *const *args, Py_ssize_t nargs,
+                                 PyObject *keywords);
 
 /* ---- storage.c ---- */
 
 /* A Storage with no block yet. */
 Storage *storage_new(void);
-bool storage_check_attached(const Storage *storage);
-PyObject *device_object(vmmem_device device);
 
-/* Gives a new Storage a live block of an allocator. */
-bool storage_adopt(Storage *storage, Allocator *allocator, void *ptr);
+/* Gives a new Storage a live block of an allocator. It raises nothing, and runs no Python code. */
+vmmem_status storage_adopt(Storage *storage, Allocator *allocator, void *ptr);
 
-PyObject *py_adopt(PyObject *module, PyObject *args);
+/* Keeps a BlockStreams for as long as the block lives. The storage must be new or locked. */
+void storage_set_streams(Storage *storage, PyObject *streams);
+
+/* Counts one more view, and takes a reference for it. Raises if the storage was detached. */
+bool storage_add_view(Storage *storage);
+void storage_remove_view(Storage *storage);
+
+/* Takes the block out of the storage. `streams` gets a new reference, or NULL. */
+bool storage_detach(Storage *storage, void **data, size_t *nbytes, PyObject **streams);
+
+PyObject *py_allocate_storage(PyObject *module, PyObject *args);
 PyObject *py_borrow(PyObject *module, PyObject *args);
 
 /* ---- ndarray.c ---- */
 
+struct span {
+    char *data;
+    size_t nbytes;
+};
+
 /* A contiguous view at `offset` from the start of `within`, or of the storage if that is NULL. */
-PyObject *array_carve(Storage *storage, const NDArray *within, PyObject *offset, PyObject *shape,
-                      const struct element *element);
-/* A borrowed reference; the storage is made if need be. */
-Storage *array_storage(NDArray *array);
+PyObject *array_carve(Storage *storage, const struct span *within, PyObject *offset,
+                      PyObject *shape, const struct element *element);
+
+/* Makes the array's Storage if it has none yet. From then on, it always has one. */
+bool array_ensure_storage(NDArray *array);
+
+/* The array must be locked. */
 bool array_is_contiguous(const NDArray *array, bool row_major);
 PyObject *tuple_of_ints(const int64_t *values, int count);
 
@@ -190,9 +199,13 @@ PyObject *py_strided_view(PyObject *module, PyObject *args);
 
 /* ---- backend.c ---- */
 
-PyObject *py_backend_table(PyObject *module, PyObject *args);
+/* Fills a table from what describe_backend in vmmem/backends.py returned. The table owns a
+ * reference to the backend, so it must be given to the library exactly once. */
+bool backend_table(PyObject *description, vmmem_backend *table);
 
-/* ---- buffer.c ---- */
+PyObject *py_register_backend(PyObject *module, PyObject *args);
+
+/* ---- buffer_protocol.c ---- */
 
 int array_get_buffer(NDArray *array, Py_buffer *view, int flags);
 void array_release_buffer(NDArray *array, Py_buffer *view);

@@ -2,24 +2,25 @@
 
 #include <dlfcn.h>
 
-struct hooks hooks;
+struct package package;
 bool debug_mode;
-PyTypeObject *allocator_type, *storage_type, *array_type;
+PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type;
 
 static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args),
                               PyObject *keywords) {
-#define HOOK(name)                                                                                 \
+#define SLOT(name)                                                                                 \
     {                                                                                              \
-        #name, &hooks.name                                                                         \
+        #name, &package.name                                                                       \
     }
     static const struct {
         const char *name;
         PyObject **slot;
     } slots[] = {
-        HOOK(storage_class),    HOOK(array_class),  HOOK(device_class),     HOOK(value_error),
-        HOOK(type_error),       HOOK(buffer_error), HOOK(error_for_status), HOOK(elements),
-        HOOK(find_element),     HOOK(defaults),     HOOK(get_overrides),    HOOK(choose_allocator),
-        HOOK(allocate_storage),
+        SLOT(naive_class),      SLOT(pooled_class),      SLOT(buffer_class), SLOT(storage_class),
+        SLOT(array_class),      SLOT(device_class),      SLOT(value_error),  SLOT(type_error),
+        SLOT(buffer_error),     SLOT(error_for_status),  SLOT(elements),     SLOT(find_element),
+        SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),     SLOT(get_overrides),
+        SLOT(choose_allocator), SLOT(allocate_storage),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;
@@ -30,7 +31,7 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
     Py_RETURN_NONE;
 }
 
-/* The copy that the loader bound us to, which is a host's if it loaded one first. */
+/* The path of the libvmmem in use. A program that embeds Python may have loaded its own. */
 static PyObject *py_loaded_library(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     Dl_info library;
     if (!dladdr(vmmem_version(), &library))
@@ -56,10 +57,15 @@ static PyMethodDef functions[] = {
     {"loaded_library", py_loaded_library, METH_NOARGS, NULL},
     {"as_size", py_as_size, METH_VARARGS, NULL},
     {"make_element", py_make_element, METH_VARARGS, NULL},
-    {"wrap_allocator", py_wrap_allocator, METH_VARARGS, NULL},
+    {"call_library", py_call_library, METH_VARARGS, NULL},
+    {"create_allocator", py_create_allocator, METH_VARARGS, NULL},
+    {"look_up_allocator", py_look_up_allocator, METH_VARARGS, NULL},
     {"watch_overrides", py_watch_overrides, METH_NOARGS, NULL},
-    {"backend_table", py_backend_table, METH_VARARGS, NULL},
-    {"adopt", py_adopt, METH_VARARGS, NULL},
+    {"register_backend", py_register_backend, METH_VARARGS, NULL},
+    {"blank_buffer", py_blank_buffer, METH_NOARGS, NULL},
+    {"storage_from_buffer", AS_METHOD(py_storage_from_buffer), METH_FASTCALL | METH_KEYWORDS,
+     "storage_from_buffer(cls, buffer)\n--\n\n"},
+    {"allocate_storage", py_allocate_storage, METH_VARARGS, NULL},
     {"borrow", py_borrow, METH_VARARGS, NULL},
     {"strided_view", py_strided_view, METH_VARARGS, NULL},
     {"export_capsule", py_export_capsule, METH_VARARGS, NULL},
@@ -83,10 +89,11 @@ PyMODINIT_FUNC PyInit__ext(void) {
     debug_mode = vmmem_debug_enabled();
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_type(module, &allocator_spec, &allocator_type) &&
+                    add_type(module, &buffer_spec, &buffer_type) &&
                     add_type(module, &storage_spec, &storage_type) &&
                     add_type(module, &array_spec, &array_type)))
         Py_CLEAR(module);
-#ifdef Py_GIL_DISABLED
+#if FREE_THREADED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
         Py_CLEAR(module);
 #endif

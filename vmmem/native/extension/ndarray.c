@@ -6,7 +6,8 @@
 
 /* An array with row-major strides and no memory. It is not yet known to the collector. */
 static NDArray *array_new(const struct layout *layout) {
-    NDArray *array = PyObject_GC_New(NDArray, (PyTypeObject *)hooks.array_class);
+    ASSERT(layout->ndim >= 0 && layout->ndim <= MAX_DIMS);
+    NDArray *array = PyObject_GC_New(NDArray, (PyTypeObject *)package.array_class);
     if (!array)
         return NULL;
     array->storage = NULL;
@@ -31,32 +32,42 @@ static NDArray *array_new(const struct layout *layout) {
     return array;
 }
 
-static void attach(NDArray *array, Storage *storage) {
-    array->storage = (Storage *)Py_NewRef((PyObject *)storage);
-    storage->views++;
-    if (storage->loan) /* only a loan's owner can lead back to the array */
+/* The collector needs to know an array only if it can be part of a cycle, and only the owner of
+ * borrowed memory can refer back to it. */
+static void set_storage(NDArray *array, Storage *storage) {
+    ASSERT(storage->block);
+    array->storage = storage;
+    if (storage->borrowed)
         PyObject_GC_Track(array);
 }
 
-static bool place_view(NDArray *view, Storage *storage, const NDArray *within, size_t offset) {
-    if (!storage_check_attached(storage))
+/* Makes a new array a view of the storage. Dropping the array undoes that. */
+static bool attach(NDArray *view, Storage *storage) {
+    ASSERT(!view->storage && !view->allocator);
+    if (!storage_add_view(storage))
+        return false;
+    set_storage(view, storage);
+    return true;
+}
+
+static bool place_view(NDArray *view, Storage *storage, const struct span *within, size_t offset) {
+    if (!attach(view, storage))
         return false;
     char *base = within ? within->data : vmmem_block_data(storage->block);
     size_t size = within ? within->nbytes : vmmem_block_size(storage->block);
     if (offset > size || view->nbytes > size - offset) {
-        PyErr_Format(hooks.value_error,
+        PyErr_Format(package.value_error,
                      "a view at offset %zu needs %zu bytes, but the %s's size is %zu bytes", offset,
                      view->nbytes, within ? "array" : "storage", size);
         return false;
     }
     view->data = (char *)((uintptr_t)base + offset);
     if ((uintptr_t)view->data & (view->element->alignment - 1)) {
-        PyErr_Format(hooks.value_error,
+        PyErr_Format(package.value_error,
                      "offset %zu is misaligned for %S, whose address must be a multiple of %zu",
                      offset, view->element->dtype, view->element->alignment);
         return false;
     }
-    attach(view, storage);
     return true;
 }
 
@@ -67,17 +78,17 @@ static int array_traverse(NDArray *array, visitproc visit, void *arg) {
 }
 
 static void array_dealloc(NDArray *array) {
+    ASSERT(array->buffer_exports == 0 && !(array->storage && array->allocator));
     PyTypeObject *type = Py_TYPE((PyObject *)array);
     PyObject_GC_UnTrack(array);
-    if (array->weak_references)
+    if (FREE_THREADED || array->weak_references)
         PyObject_ClearWeakRefs((PyObject *)array);
     if (array->storage) {
-        array->storage->views--;
-        Py_DECREF(array->storage);
+        storage_remove_view(array->storage);
     } else if (array->allocator) {
-        PyThreadState *thread = release_gil_if(array->allocator->may_wait);
+        struct cleanup cleanup = cleanup_begin(array->allocator->may_wait);
         vmmem_free(array->allocator->handle, array->data);
-        retake_gil(thread);
+        cleanup_end(cleanup);
         Py_DECREF(array->allocator);
     }
     if (array->shape != array->inline_dims)
@@ -86,29 +97,38 @@ static void array_dealloc(NDArray *array) {
     Py_DECREF(type);
 }
 
-Storage *array_storage(NDArray *array) {
-    if (array->storage)
-        return array->storage;
+bool array_ensure_storage(NDArray *array) {
+    bool has_storage;
+    LOCK(array);
+    has_storage = array->storage;
+    UNLOCK();
+    if (has_storage)
+        return true;
     Storage *storage = storage_new();
     if (!storage)
-        return NULL;
-    /* Making the object can run a finalizer that gets here first. */
-    if (!array->storage && storage_adopt(storage, array->allocator, array->data)) {
-        attach(array, storage);
-        Py_CLEAR(array->allocator);
+        return false;
+    /* Meanwhile another thread, or a finalizer, may have given the array a storage. */
+    vmmem_status status = VMMEM_OK;
+    LOCK(array);
+    if (!array->storage &&
+        (status = storage_adopt(storage, array->allocator, array->data)) == VMMEM_OK) {
+        storage->views = 1;
+        set_storage(array, (Storage *)Py_NewRef((PyObject *)storage));
+        Py_CLEAR(array->allocator); /* not the last reference: the storage has one */
     }
+    UNLOCK();
     Py_DECREF(storage);
-    return array->storage;
+    return status == VMMEM_OK || raise_library_error();
 }
 
 /* ---- Allocating ---- */
 
-/* Keeping a stream alive, and naming the caller in debug mode, are Python's business. */
+/* Python code resolves a stream argument, and finds the calling line for debug mode. */
 static bool give_memory_in_python(NDArray *array, Allocator *allocator, size_t alignment,
                                   unsigned flags, PyObject *stream) {
     PyObject *storage =
-        PyObject_CallFunction(hooks.allocate_storage, "OnnIO", allocator, (Py_ssize_t)array->nbytes,
-                              (Py_ssize_t)alignment, flags, stream);
+        PyObject_CallFunction(package.allocate_storage, "OnnIO", allocator,
+                              (Py_ssize_t)array->nbytes, (Py_ssize_t)alignment, flags, stream);
     bool placed = storage && place_view(array, (Storage *)storage, NULL, 0);
     Py_XDECREF(storage);
     return placed;
@@ -120,25 +140,21 @@ static bool give_memory(NDArray *array, Allocator *allocator, size_t alignment, 
     if (stream != Py_None || debug_mode)
         return give_memory_in_python(array, allocator, alignment, flags, stream);
     void *data;
-    PyThreadState *thread =
-        release_gil_if(allocator->may_wait || (flags && array->nbytes >= ZERO_WITHOUT_GIL));
+    struct library_call call;
+    call_begin(&call, allocator->may_wait || (flags && array->nbytes >= ZERO_WITHOUT_GIL));
     vmmem_status status =
         vmmem_alloc(allocator->handle, array->nbytes, alignment, flags, NULL, &data);
-    retake_gil(thread);
-    if (status != VMMEM_OK)
-        return raise_native_error();
+    if (unlikely(call.exception) && status == VMMEM_OK)
+        vmmem_free(allocator->handle, data); /* a backend raised, so the caller gets no block */
+    if (!call_end(&call, status))
+        return false;
     array->data = data;
     array->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     return true;
 }
 
-static const struct element *element_or_float32(PyObject *dtype) {
-    static PyObject *float32;
-    if (dtype && dtype != Py_None)
-        return parse_element(dtype);
-    if (!float32 && !(float32 = PyUnicode_InternFromString("float32")))
-        return NULL;
-    return parse_element(float32);
+static const struct element *element_or_default(PyObject *dtype) {
+    return parse_element(dtype && dtype != Py_None ? dtype : package.default_dtype);
 }
 
 enum { SHAPE, DTYPE, DEVICE, ALLOCATOR, ALIGNMENT, STREAM, ALLOCATION_PARAMETERS };
@@ -158,7 +174,7 @@ static PyObject *allocate(struct signature *signature, unsigned flags, PyObject 
     struct layout layout;
     size_t alignment = 64;
     if (!bind_arguments(signature, args, nargs, keywords, values) ||
-        !(element = element_or_float32(values[DTYPE])) ||
+        !(element = element_or_default(values[DTYPE])) ||
         !parse_layout(values[SHAPE], element, &layout) ||
         (values[ALIGNMENT] && !parse_size(values[ALIGNMENT], "alignment", &alignment)))
         return NULL;
@@ -187,14 +203,13 @@ PyObject *py_zeros(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_
 
 /* ---- Views ---- */
 
-PyObject *array_carve(Storage *storage, const NDArray *within, PyObject *offset, PyObject *shape,
-                      const struct element *element) {
+PyObject *array_carve(Storage *storage, const struct span *within, PyObject *offset,
+                      PyObject *shape, const struct element *element) {
     size_t offset_bytes = 0;
     struct layout layout;
     if ((offset && !parse_size(offset, "offset", &offset_bytes)) ||
         !parse_layout(shape, element, &layout))
         return NULL;
-    /* The storage is read last, because all that comes before may run code that detaches it. */
     NDArray *view = array_new(&layout);
     if (view && !place_view(view, storage, within, offset_bytes))
         Py_CLEAR(view);
@@ -218,16 +233,42 @@ static PyObject *array_view(NDArray *array, PyObject *const *args, Py_ssize_t na
     PyObject *values[3];
     if (!bind_arguments(&signature, args, nargs, keywords, values))
         return NULL;
-    if (!array_is_contiguous(array, true))
-        return PyErr_Format(hooks.value_error, "cannot view %R: it is not contiguous", array);
     const struct element *element =
         values[1] && values[1] != Py_None ? parse_element(values[1]) : array->element;
-    Storage *storage = element ? array_storage(array) : NULL;
-    return storage ? array_carve(storage, array, values[2], values[0], element) : NULL;
+    if (!element || !array_ensure_storage(array))
+        return NULL;
+    Storage *storage;
+    struct span within;
+    bool contiguous;
+    LOCK(array);
+    storage = (Storage *)Py_NewRef((PyObject *)array->storage);
+    within = (struct span){array->data, array->nbytes};
+    contiguous = array_is_contiguous(array, true);
+    UNLOCK();
+    PyObject *view = contiguous ? array_carve(storage, &within, values[2], values[0], element)
+                                : PyErr_Format(package.value_error,
+                                               "cannot view %R: it is not contiguous", array);
+    Py_DECREF(storage);
+    return view;
 }
 
-/* Checks nothing about the strides: the caller derived the storage from them, or took both from
- * another array. */
+/* Whether every element of a new view lies in its storage, if the first is `offset` bytes in. */
+static bool fits_storage(const NDArray *view, size_t offset) {
+    if (!view->nbytes)
+        return true;
+    /* In elements, from the first. The extents' product fits in 63 bits, so nothing overflows. */
+    __int128 lowest = 0, highest = 0;
+    for (int dim = 0; dim < view->ndim; dim++) {
+        __int128 reach = (__int128)(view->shape[dim] - 1) * array_strides(view)[dim];
+        *(reach < 0 ? &lowest : &highest) += reach;
+    }
+    __int128 bits = view->element->bits * view->element->lanes;
+    __int128 size = vmmem_block_size(view->storage->block);
+    return -lowest <= (__int128)offset * 8 / bits && highest < (size - offset) * 8 / bits;
+}
+
+/* Callers often read the arguments from another array, one at a time. If that array drops its
+ * memory meanwhile, they do not belong together, and so the view is checked against the storage. */
 PyObject *py_strided_view(PyObject *Py_UNUSED(module), PyObject *args) {
     Storage *storage;
     unsigned long long offset;
@@ -243,33 +284,41 @@ PyObject *py_strided_view(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     for (int dim = 0; dim < view->ndim && dim < Py_SIZE(strides); dim++)
         array_strides(view)[dim] = PyLong_AsLongLong(PyTuple_GetItem(strides, dim));
-    if (PyErr_Occurred() || !storage_check_attached(storage)) {
-        Py_DECREF(view);
-        return NULL;
+    if (!PyErr_Occurred() && attach(view, storage)) {
+        view->data = (char *)((uintptr_t)vmmem_block_data(storage->block) + offset);
+        if (fits_storage(view, offset))
+            return (PyObject *)view;
+        PyErr_Format(package.value_error,
+                     "a view of shape %R and strides %R, at offset %llu, does not fit %R", shape,
+                     strides, offset, storage);
     }
-    view->data = (char *)((uintptr_t)vmmem_block_data(storage->block) + offset);
-    attach(view, storage);
-    return (PyObject *)view;
+    Py_DECREF(view);
+    return NULL;
 }
 
-/* Makes this an array of no elements in another storage, unless a buffer still points into it. */
-static PyObject *array_vacate(NDArray *array, PyObject *empty) {
+/* Ends the life of a scratch array: it becomes an array of no elements in the storage `empty`, and
+ * lets go of its block. Views and DLPack exports hold the block themselves. The buffer protocol
+ * holds only the array, so an array that is exported in that way is left as it is. */
+static PyObject *array_drop_memory(NDArray *array, PyObject *empty) {
     if (!PyObject_TypeCheck(empty, storage_type))
-        return PyErr_Format(hooks.type_error, "expected a Storage, got %R", empty);
-    Storage *old = array_storage(array);
-    if (!old || !storage_check_attached((Storage *)empty))
+        return PyErr_Format(package.type_error, "expected a Storage, got %R", empty);
+    Storage *unused = (Storage *)empty;
+    if (!array_ensure_storage(array) || !storage_add_view(unused))
         return NULL;
-    if (array->buffer_exports)
-        Py_RETURN_NONE;
-    PyObject_GC_UnTrack(array);
-    attach(array, (Storage *)empty);
-    array->data = vmmem_block_data(array->storage->block);
-    array->nbytes = 0;
-    array->ndim = 1;
-    array->shape[0] = 0;
-    array_strides(array)[0] = 1;
-    old->views--;
-    Py_DECREF(old);
+    LOCK(array);
+    if (!array->buffer_exports) {
+        unused = array->storage;
+        PyObject_GC_UnTrack(array);
+        set_storage(array, (Storage *)empty);
+        /* Python reads these three without the lock; see `members`. */
+        __atomic_store_n(&array->data, vmmem_block_data(array->storage->block), __ATOMIC_RELAXED);
+        __atomic_store_n(&array->nbytes, 0, __ATOMIC_RELAXED);
+        __atomic_store_n(&array->ndim, 1, __ATOMIC_RELAXED);
+        array->shape[0] = 0;
+        array_strides(array)[0] = 1;
+    }
+    UNLOCK();
+    storage_remove_view(unused);
     Py_RETURN_NONE;
 }
 
@@ -287,24 +336,65 @@ PyObject *tuple_of_ints(const int64_t *values, int count) {
 
 #define GETTER(name) static PyObject *get_##name(NDArray *array, void *Py_UNUSED(closure))
 
-GETTER(shape) { return tuple_of_ints(array->shape, array->ndim); }
+static PyObject *shape_or_strides(NDArray *array, bool strides) {
+    int64_t values[MAX_DIMS];
+    int ndim;
+    LOCK(array);
+    ndim = array->ndim;
+    for (int dim = 0; dim < ndim; dim++)
+        values[dim] = strides ? array_strides(array)[dim] : array->shape[dim];
+    UNLOCK();
+    return tuple_of_ints(values, ndim);
+}
 
-GETTER(strides) { return tuple_of_ints(array_strides(array), array->ndim); }
+GETTER(shape) { return shape_or_strides(array, false); }
+
+GETTER(strides) { return shape_or_strides(array, true); }
 
 GETTER(dtype) { return Py_NewRef(array->element->dtype); }
 
-GETTER(device) { return device_object(array_device(array)); }
-
-GETTER(storage) { return Py_XNewRef((PyObject *)array_storage(array)); }
-
-GETTER(offset) {
-    void *start = array->storage ? vmmem_block_data(array->storage->block) : array->data;
-    return PyLong_FromSize_t((uintptr_t)array->data - (uintptr_t)start);
+GETTER(device) {
+    vmmem_device device;
+    LOCK(array);
+    device = array_device(array);
+    UNLOCK();
+    return device_object(device);
 }
 
-GETTER(readonly) { return PyBool_FromLong(array_is_readonly(array)); }
+GETTER(storage) {
+    PyObject *storage;
+    if (!array_ensure_storage(array))
+        return NULL;
+    LOCK(array);
+    storage = Py_NewRef((PyObject *)array->storage);
+    UNLOCK();
+    return storage;
+}
 
-GETTER(is_contiguous) { return PyBool_FromLong(array_is_contiguous(array, true)); }
+GETTER(offset) {
+    size_t offset = 0;
+    LOCK(array);
+    if (array->storage)
+        offset = (uintptr_t)array->data - (uintptr_t)vmmem_block_data(array->storage->block);
+    UNLOCK();
+    return PyLong_FromSize_t(offset);
+}
+
+GETTER(readonly) {
+    bool readonly;
+    LOCK(array);
+    readonly = array_is_readonly(array);
+    UNLOCK();
+    return PyBool_FromLong(readonly);
+}
+
+GETTER(is_contiguous) {
+    bool contiguous;
+    LOCK(array);
+    contiguous = array_is_contiguous(array, true);
+    UNLOCK();
+    return PyBool_FromLong(contiguous);
+}
 
 #define PROPERTY(name, doc) {#name, (getter)get_##name, NULL, doc, NULL}
 
@@ -335,7 +425,7 @@ static PyMethodDef methods[] = {
      "view($self, shape, dtype=None, offset=0)\n--\n\n"
      "See the same memory with another shape or type, from ``offset`` bytes into this array.\n\n"
      "This array must be contiguous, and the view must end within it."},
-    {"_vacate", (PyCFunction)array_vacate, METH_O, NULL},
+    {"_drop_memory", (PyCFunction)array_drop_memory, METH_O, NULL},
     {0},
 };
 

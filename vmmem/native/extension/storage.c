@@ -2,100 +2,207 @@
 #include "extension.h"
 
 Storage *storage_new(void) {
-    return (Storage *)PyType_GenericAlloc((PyTypeObject *)hooks.storage_class, 0);
+    return (Storage *)PyType_GenericAlloc((PyTypeObject *)package.storage_class, 0);
 }
 
-bool storage_check_attached(const Storage *storage) {
-    if (!storage->block)
-        PyErr_SetString(hooks.value_error, "the storage was detached, and holds no memory");
-    return storage->block;
+static void *raise_detached(void) {
+    PyErr_SetString(package.value_error, "the storage was detached, and holds no memory");
+    return NULL;
 }
 
-bool storage_adopt(Storage *storage, Allocator *allocator, void *ptr) {
-    if (vmmem_block_adopt(allocator->handle, ptr, &storage->block) != VMMEM_OK)
-        return raise_native_error();
-    storage->allocator = Py_NewRef((PyObject *)allocator);
-    return true;
+/* ---- Streams ---- */
+
+static void end_streams(void *streams, void *data) {
+    struct callback callback;
+    if (!callback_begin(&callback))
+        return;
+    Py_XDECREF(PyObject_CallFunction(streams, "K", (unsigned long long)data));
+    callback_pass_on(&callback, streams);
+    Py_DECREF(streams);
+    callback_end(&callback);
 }
 
-PyObject *py_adopt(PyObject *Py_UNUSED(module), PyObject *args) {
+void storage_set_streams(Storage *storage, PyObject *streams) {
+    ASSERT(storage->block && !storage->streams);
+    storage->streams = Py_NewRef(streams);
+    vmmem_status status = vmmem_block_watch(storage->block, end_streams, streams);
+    ASSERT(status == VMMEM_OK);
+}
+
+/* Like dict.setdefault: the first BlockStreams stays, and is returned. */
+static PyObject *storage_keep_streams(Storage *storage, PyObject *streams) {
+    PyObject *kept;
+    LOCK(storage);
+    if (storage->block && !storage->streams)
+        storage_set_streams(storage, streams);
+    kept = Py_XNewRef(storage->streams);
+    UNLOCK();
+    return kept ? kept : raise_detached();
+}
+
+/* ---- Getting a block ---- */
+
+vmmem_status storage_adopt(Storage *storage, Allocator *allocator, void *ptr) {
+    ASSERT(!storage->block && !storage->allocator);
+    vmmem_status status = vmmem_block_adopt(allocator->handle, ptr, &storage->block);
+    if (status == VMMEM_OK)
+        storage->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
+    return status;
+}
+
+PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     Allocator *allocator;
-    unsigned long long ptr;
-    if (!PyArg_ParseTuple(args, "O!K", allocator_type, &allocator, &ptr))
+    unsigned long long nbytes, alignment, stream;
+    int zero;
+    PyObject *streams, *origin;
+    if (!PyArg_ParseTuple(args, "O!KKpKOS", allocator_type, &allocator, &nbytes, &alignment, &zero,
+                          &stream, &streams, &origin))
         return NULL;
     Storage *storage = storage_new();
-    if (storage && !storage_adopt(storage, allocator, (void *)ptr))
-        Py_CLEAR(storage);
+    if (!storage)
+        return NULL;
+    struct library_call call;
+    call_begin(&call, true);
+    vmmem_block *block = NULL;
+    vmmem_status status = vmmem_block_alloc(allocator->handle, nbytes, alignment,
+                                            zero ? VMMEM_ZERO : 0, (void *)stream, &block);
+    if (call.exception)
+        vmmem_block_unref(block); /* a backend raised on the way, so the caller gets no block */
+    if (!call_end(&call, status)) {
+        Py_DECREF(storage);
+        return NULL;
+    }
+    storage->block = block;
+    storage->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
+    if (streams != Py_None)
+        storage_set_streams(storage, streams);
+    vmmem_debug_label(allocator->handle, vmmem_block_data(block), PyBytes_AsString(origin));
     return (PyObject *)storage;
 }
 
-static void end_loan(void *context, void *data) {
-    struct loan *loan = context;
-    struct python_scope scope;
-    if (!python_enter(&scope))
+static void return_borrowed(void *context, void *data) {
+    struct borrowed *borrowed = context;
+    struct callback callback;
+    if (!callback_begin(&callback))
         return;
-    if (loan->deleter != Py_None)
-        Py_XDECREF(PyObject_CallFunction(loan->deleter, "K", (unsigned long long)data));
-    if (PyErr_Occurred())
-        PyErr_WriteUnraisable(loan->deleter);
-    Py_DECREF(loan->deleter);
-    Py_DECREF(loan->owner);
-    python_leave(&scope, NULL);
-    free(loan);
+    if (borrowed->deleter != Py_None)
+        Py_XDECREF(PyObject_CallFunction(borrowed->deleter, "K", (unsigned long long)data));
+    callback_pass_on(&callback, borrowed->deleter);
+    Py_DECREF(borrowed->deleter);
+    Py_DECREF(borrowed->owner);
+    callback_end(&callback);
+    free(borrowed);
 }
 
 PyObject *py_borrow(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long ptr, nbytes;
     vmmem_device device;
     int readonly;
-    struct loan terms;
+    PyObject *owner, *deleter;
     if (!PyArg_ParseTuple(args, "KK(ii)pOO", &ptr, &nbytes, &device.type, &device.id, &readonly,
-                          &terms.owner, &terms.deleter))
+                          &owner, &deleter))
         return NULL;
     Storage *storage = storage_new();
     if (!storage)
         return NULL;
-    struct loan *loan = malloc(sizeof *loan);
-    if (!loan || vmmem_block_wrap(device, (void *)ptr, nbytes, end_loan, loan, &storage->block) !=
-                     VMMEM_OK) {
+    struct borrowed *borrowed = malloc(sizeof *borrowed);
+    if (!borrowed || vmmem_block_wrap(device, (void *)ptr, nbytes, return_borrowed, borrowed,
+                                      &storage->block) != VMMEM_OK) {
         Py_DECREF(storage);
-        PyObject *failure = loan ? raise_native_error() : PyErr_NoMemory();
-        free(loan);
+        PyObject *failure = borrowed ? raise_library_error() : PyErr_NoMemory();
+        free(borrowed);
         return failure;
     }
-    *loan = (struct loan){Py_NewRef(terms.owner), Py_NewRef(terms.deleter)};
-    storage->loan = loan;
+    *borrowed = (struct borrowed){Py_NewRef(owner), Py_NewRef(deleter)};
+    storage->borrowed = borrowed;
     storage->readonly = readonly;
     return (PyObject *)storage;
 }
 
-/* The owner counts as the storage's only while no export shares the block. The deleter is never
- * shown to the collector, which could otherwise take it apart before it has run. */
+/* ---- Giving the block up ---- */
+
+bool storage_detach(Storage *storage, void **data, size_t *nbytes, PyObject **streams) {
+    if (!storage->allocator) {
+        PyErr_SetString(package.value_error, "cannot detach a storage of borrowed memory");
+        return false;
+    }
+    vmmem_block *block;
+    size_t views, exports;
+    /* Only a view can be exported, so with no views, the number of exports cannot rise. */
+    LOCK(storage);
+    block = storage->block;
+    views = storage->views;
+    exports = block ? vmmem_block_use_count(block) - 1 : 0;
+    if (block && !views && !exports) {
+        *streams = Py_XNewRef(storage->streams);
+        storage->streams = NULL;
+        storage->block = NULL;
+    }
+    UNLOCK();
+    if (!block)
+        return raise_detached();
+    if (views || exports) {
+        PyErr_Format(package.value_error,
+                     "cannot detach a storage that has %zu view(s) and %zu export(s)", views,
+                     exports);
+        return false;
+    }
+    *nbytes = vmmem_block_size(block);
+    struct cleanup cleanup = cleanup_begin(false);
+    vmmem_status status = vmmem_block_detach(block, data);
+    cleanup_end(cleanup);
+    ASSERT(status == VMMEM_OK);
+    return true;
+}
+
+/* The collector is told of the owner only while no export shares the block, since an export needs
+ * the owner too. It is never told of the deleter, which it could clear before it has run. */
 static int storage_traverse(Storage *storage, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)storage));
     Py_VISIT(storage->allocator);
-    if (storage->loan && vmmem_block_use_count(storage->block) == 1)
-        Py_VISIT(storage->loan->owner);
+    if (storage->borrowed && vmmem_block_use_count(storage->block) == 1)
+        Py_VISIT(storage->borrowed->owner);
     return 0;
 }
 
 static void storage_dealloc(Storage *storage) {
+    ASSERT(storage->views == 0);
     PyTypeObject *type = Py_TYPE((PyObject *)storage);
     PyObject_GC_UnTrack(storage);
-    if (storage->weak_references)
+    if (FREE_THREADED || storage->weak_references)
         PyObject_ClearWeakRefs((PyObject *)storage);
-    /* A producer's deleter may run Python code, and must not meet an exception in flight. */
+    /* A DLPack producer's deleter may run Python code, so no exception may be set. */
     PyObject *error_type, *value, *traceback;
     PyErr_Fetch(&error_type, &value, &traceback);
-    PyThreadState *thread =
-        release_gil_if(storage->allocator && ((Allocator *)storage->allocator)->may_wait);
+    struct cleanup cleanup = cleanup_begin(storage->allocator && storage->allocator->may_wait);
     vmmem_block_unref(storage->block);
-    retake_gil(thread);
+    cleanup_end(cleanup);
     PyErr_Restore(error_type, value, traceback);
-    Py_XDECREF(storage->streams);
-    Py_XDECREF(storage->allocator);
+    Py_XDECREF((PyObject *)storage->allocator);
     PyObject_GC_Del(storage);
     Py_DECREF(type);
+}
+
+/* ---- Views ---- */
+
+bool storage_add_view(Storage *storage) {
+    bool attached;
+    LOCK(storage);
+    attached = storage->block;
+    storage->views += attached;
+    UNLOCK();
+    if (!attached)
+        return raise_detached();
+    Py_INCREF((PyObject *)storage);
+    return true;
+}
+
+void storage_remove_view(Storage *storage) {
+    LOCK(storage);
+    ASSERT(storage->block && storage->views > 0);
+    storage->views--;
+    UNLOCK();
+    Py_DECREF(storage);
 }
 
 static PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
@@ -109,70 +216,51 @@ static PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, 
     return element ? array_carve(storage, NULL, values[0], values[1], element) : NULL;
 }
 
-static PyObject *storage_detach(Storage *storage, PyObject *Py_UNUSED(unused)) {
-    if (!storage_check_attached(storage))
-        return NULL;
-    if (!storage->allocator)
-        return PyErr_Format(hooks.value_error, "cannot detach a storage of borrowed memory");
-    size_t exports = vmmem_block_use_count(storage->block) - 1;
-    if (storage->views || exports)
-        return PyErr_Format(hooks.value_error,
-                            "cannot detach a storage that has %zu view(s) and %zu export(s)",
-                            storage->views, exports);
-    void *ptr;
-    vmmem_block *block = storage->block;
-    storage->block = NULL; /* first, because the block's watcher runs Python code */
-    if (vmmem_block_detach(block, &ptr) != VMMEM_OK) {
-        storage->block = block;
-        return raise_native_error();
-    }
-    PyObject *streams = storage->streams;
-    storage->streams = NULL;
-    return streams ? streams : Py_NewRef(Py_None);
-}
+/* ---- Attributes ---- */
 
-static PyObject *storage_keep_streams(Storage *storage, PyObject *streams) {
-    if (!storage_check_attached(storage))
-        return NULL;
-    if (storage->streams)
-        return Py_NewRef(storage->streams);
-    struct loan *loan = malloc(sizeof *loan);
-    if (!loan)
-        return PyErr_NoMemory();
-    if (vmmem_block_watch(storage->block, end_loan, loan) != VMMEM_OK) {
-        free(loan);
-        return raise_native_error();
-    }
-    *loan = (struct loan){Py_NewRef(Py_None), Py_NewRef(streams)};
-    storage->streams = Py_NewRef(streams);
-    return Py_NewRef(streams);
+struct description {
+    bool attached;
+    void *data;
+    size_t nbytes;
+    vmmem_device device;
+};
+
+static struct description describe(Storage *storage) {
+    struct description block = {0};
+    LOCK(storage);
+    if (storage->block)
+        block = (struct description){true, vmmem_block_data(storage->block),
+                                     vmmem_block_size(storage->block),
+                                     vmmem_block_device(storage->block)};
+    UNLOCK();
+    return block;
 }
 
 static PyObject *get_nbytes(Storage *storage, void *Py_UNUSED(closure)) {
-    return storage_check_attached(storage) ? PyLong_FromSize_t(vmmem_block_size(storage->block))
-                                           : NULL;
+    struct description block = describe(storage);
+    return block.attached ? PyLong_FromSize_t(block.nbytes) : raise_detached();
 }
 
 static PyObject *get_data_ptr(Storage *storage, void *Py_UNUSED(closure)) {
-    return storage_check_attached(storage) ? PyLong_FromVoidPtr(vmmem_block_data(storage->block))
-                                           : NULL;
-}
-
-PyObject *device_object(vmmem_device device) {
-    return PyObject_CallFunction(hooks.device_class, "ii", device.type, device.id);
+    struct description block = describe(storage);
+    return block.attached ? PyLong_FromVoidPtr(block.data) : raise_detached();
 }
 
 static PyObject *get_device(Storage *storage, void *Py_UNUSED(closure)) {
-    return storage_check_attached(storage) ? device_object(vmmem_block_device(storage->block))
-                                           : NULL;
+    struct description block = describe(storage);
+    return block.attached ? device_object(block.device) : raise_detached();
 }
 
 static PyObject *get_allocator(Storage *storage, void *Py_UNUSED(closure)) {
-    return Py_NewRef(storage->allocator ? storage->allocator : Py_None);
+    return Py_NewRef(storage->allocator ? (PyObject *)storage->allocator : Py_None);
 }
 
-static PyObject *get_detached(Storage *storage, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(!storage->block);
+static PyObject *get_streams(Storage *storage, void *Py_UNUSED(closure)) {
+    PyObject *streams;
+    LOCK(storage);
+    streams = Py_NewRef(storage->streams ? storage->streams : Py_None);
+    UNLOCK();
+    return streams;
 }
 
 static PyGetSetDef properties[] = {
@@ -181,13 +269,12 @@ static PyGetSetDef properties[] = {
     {"device", (getter)get_device, NULL, "The :class:`Device` that holds the memory.", NULL},
     {"allocator", (getter)get_allocator, NULL,
      "The :class:`Allocator` that made the memory, or None if it is borrowed.", NULL},
-    {"_detached", (getter)get_detached, NULL, NULL, NULL},
+    {"_streams", (getter)get_streams, NULL, NULL, NULL},
     {0},
 };
 
 static PyMemberDef members[] = {
     {"readonly", T_BOOL, offsetof(Storage, readonly), READONLY, "Whether writing is forbidden."},
-    {"_streams", T_OBJECT, offsetof(Storage, streams), READONLY, NULL},
     {"__weaklistoffset__", T_PYSSIZET, offsetof(Storage, weak_references), READONLY, NULL},
     {0},
 };
@@ -199,7 +286,6 @@ static PyMethodDef methods[] = {
      "Views may overlap. The offset must suit the element type, and the view must end within\n"
      ":attr:`nbytes`."},
     {"_keep_streams", AS_METHOD(storage_keep_streams), METH_O, NULL},
-    {"_detach", AS_METHOD(storage_detach), METH_NOARGS, NULL},
     {0},
 };
 
@@ -208,7 +294,8 @@ PyType_Spec storage_spec = {
     .basicsize = sizeof(Storage),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
              Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, storage_dealloc},
+    .slots = (PyType_Slot[]){{Py_tp_doc, "StorageBase(buffer)\n--\n\n"}, /* for inspect.signature */
+                             {Py_tp_dealloc, storage_dealloc},
                              {Py_tp_traverse, storage_traverse},
                              {Py_tp_getset, properties},
                              {Py_tp_members, members},
