@@ -1,4 +1,4 @@
-"""What the hosts' modules have in common."""
+"""What the modules for the host libraries have in common."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def native_hooks() -> ctypes.PyDLL:
     pointer, capsule, reason = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     prototypes: dict[str, tuple[Any, ...]] = {
         "numpy_handler": (capsule, pointer, capsule),
-        "numpy_retire": (None, capsule),
+        "numpy_uninstall": (None, capsule),
         "onnxruntime_select": (reason, pointer),
         "tvm_select": (reason, pointer, pointer, pointer),
     }
@@ -42,26 +42,27 @@ def import_host(name: str) -> Any:
         raise ImportError(f"this module needs {name}: install vmmem's [{name}] extra") from error
 
 
-def require_version(host: str, version: str, oldest: str, too_new: str) -> None:
-    def release(text: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", text)[:3]]
+def release_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
-    if not release(oldest) <= release(version) < release(too_new):
+
+def require_version(host: str, version: str, oldest: str, too_new: str) -> None:
+    if not release_numbers(oldest) <= release_numbers(version) < release_numbers(too_new):
         raise HookError(
             f"{host} {version} is not supported: the hook needs at least {oldest}, below {too_new}"
         )
 
 
-def require_arrival(host: str, allocator: Allocator, address: int, likely_cause: str) -> None:
+def require_served(host: str, allocator: Allocator, address: int, likely_cause: str) -> None:
     if not allocator.owns(address):
         raise HookError(f"{host} took the hook, but its memory came from elsewhere: {likely_cause}")
 
 
 class Hook:
-    """What a host's ``install`` returns. As a context manager, it uninstalls on leaving.
+    """What each ``install`` returns. A ``with`` block on it uninstalls it at the end.
 
-    Dropping it changes nothing. Of several hooks on one host, the latest that is still installed
-    serves.
+    Dropping it changes nothing. If a host library has several hooks, it allocates through the
+    latest one that is still installed.
     """
 
     def __init__(self, allocator: Allocator, undo: Callable[[Any], object]) -> None:
@@ -70,18 +71,18 @@ class Hook:
 
     @property
     def allocator(self) -> Allocator:
-        """The allocator that serves the host."""
+        """The allocator that serves the host library."""
         return self._allocator
 
     @property
     def installed(self) -> bool:
-        """Whether :meth:`uninstall` has yet to succeed."""
+        """True until :meth:`uninstall` succeeds."""
         return self._undo is not None
 
     def uninstall(self) -> None:
-        """Send the host's new allocations where they went before. A second call does nothing.
+        """Send new allocations where they went before. A second call does nothing.
 
-        Memory made under the hook stays valid. If the host cannot be unhooked, this raises
+        Memory made under the hook stays valid. If the hook cannot be removed, this raises
         :class:`~vmmem.HookError`, and the hook stays.
         """
         if undo := self._undo:
@@ -102,9 +103,9 @@ _H = TypeVar("_H", bound=Hook)
 
 
 class Switch:
-    """The hooks of a host that has one allocator for the whole process.
+    """The installed hooks of a host library that has one allocator for the whole process.
 
-    ``select`` points the host at an allocator, or with None back at its own.
+    ``select`` makes the library use an allocator or, given None, go back to its own.
     """
 
     def __init__(self, select: Callable[[Allocator | None], object]) -> None:
@@ -112,13 +113,13 @@ class Switch:
         self._hooks: list[Hook] = []
         self._lock = threading.RLock()
 
-    def install(self, kind: type[_H], allocator: Allocator, prove: Callable[[_H], object]) -> _H:
+    def install(self, kind: type[_H], allocator: Allocator, verify: Callable[[_H], object]) -> _H:
         hook = kind(allocator, self._remove)
         with self._lock:
             self._select(allocator)
             self._hooks.append(hook)
             try:
-                prove(hook)
+                verify(hook)
             except BaseException:
                 hook.uninstall()
                 raise
@@ -126,6 +127,8 @@ class Switch:
 
     def _remove(self, hook: Hook) -> None:
         with self._lock:
+            if hook not in self._hooks:  # another thread has just uninstalled it
+                return
             others = [other for other in self._hooks if other is not hook]
             self._select(others[-1].allocator if others else None)
             self._hooks = others

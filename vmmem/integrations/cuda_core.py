@@ -10,12 +10,20 @@ except ImportError as error:
 from vmmem.allocators import Allocator
 from vmmem.devices import CUDA, PINNED, DeviceLike
 from vmmem.errors import InvalidValueError
+from vmmem.integrations._hooks import release_numbers
 from vmmem.manager import choose_allocator
 from vmmem.storage.storage import Storage
 
+# Earlier releases cannot wrap a pointer together with its stream, which allocate() needs.
+if release_numbers(cuda.core.__version__) < [1, 2]:
+    raise ImportError(
+        f"this module needs cuda-core 1.2 or later, but {cuda.core.__version__} is installed: "
+        "run `pip install --upgrade cuda-core`"
+    )
 
-def _plain(stream: Any) -> object:
-    """A graph builder stands for its stream."""
+
+def _as_stream(stream: Any) -> object:
+    """cuda.core may pass a graph builder in place of its stream."""
     return stream if hasattr(stream, "__cuda_stream__") else getattr(stream, "stream", stream)
 
 
@@ -35,18 +43,18 @@ class MemoryResource(cuda.core.MemoryResource):  # type: ignore[misc]
 
     def allocate(self, size: int, *, stream: Any = None) -> Any:
         """A ``cuda.core.Buffer`` that is ready for work on ``stream``."""
-        storage = self.allocator.storage(size, stream=_plain(stream))
+        storage = self.allocator.storage(size, stream=_as_stream(stream))
         buffer = cuda.core.Buffer.from_handle(storage.data_ptr, size, mr=self, stream=stream)
         self._storages[storage.data_ptr] = storage
         return buffer
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
-        """Free a buffer, once ``stream`` and the allocation's own stream are done with it."""
+        """Free a buffer, once ``stream`` and the allocation stream are done with it."""
         storage = self._storages.get(int(ptr))
         if storage is None:
             raise InvalidValueError(f"ptr {int(ptr):#x} is not a live buffer of this resource")
         if stream is not None:
-            storage.record_stream(_plain(stream))
+            storage.record_stream(_as_stream(stream))
         del self._storages[int(ptr)]
 
     @property

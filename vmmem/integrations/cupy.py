@@ -53,7 +53,7 @@ class _PinnedMemory:
 
 
 def _select_for_pinned(allocator: Allocator | None) -> None:
-    if allocator is None:  # CuPy does not tell which one it had
+    if allocator is None:  # CuPy has no call that returns its earlier pinned allocator
         cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
         return
     cupy.cuda.set_pinned_memory_allocator(
@@ -61,14 +61,14 @@ def _select_for_pinned(allocator: Allocator | None) -> None:
     )
 
 
-def _prove(hook: _hooks.Hook) -> None:
+def _verify(hook: _hooks.Hook) -> None:
     if hook.allocator.device.type == PINNED:
         memory = cupy.cuda.alloc_pinned_memory(1)
     else:
         with cupy.cuda.Device(hook.allocator.device.id):
             memory = cupy.cuda.alloc(1)
     cause = "a cupy.cuda.using_allocator block may be open"
-    _hooks.require_arrival("CuPy", hook.allocator, memory.ptr, cause)
+    _hooks.require_served("CuPy", hook.allocator, memory.ptr, cause)
 
 
 _switches = {CUDA: _hooks.Switch(_select_for_devices), PINNED: _hooks.Switch(_select_for_pinned)}
@@ -84,4 +84,4 @@ def install(allocator: Allocator | None = None, *, device: DeviceLike | None = N
     chosen = choose_allocator(device or (None if allocator else "cuda"), allocator)
     if chosen.device.type not in _switches:
         raise InvalidValueError(f"device must be CUDA or pinned, got {chosen.device}")
-    return _switches[chosen.device.type].install(_hooks.Hook, chosen, _prove)
+    return _switches[chosen.device.type].install(_hooks.Hook, chosen, _verify)

@@ -24,6 +24,7 @@ _SET_HANDLER_SLOT, _DEFAULT_HANDLER_SLOT = 304, 306
 _covering: ContextVar[tuple[tuple[NumPyHook, object], ...]] = ContextVar("vmmem.numpy", default=())
 _covering_new_threads: list[NumPyHook] = []
 _earlier_profiler: Any = None
+_new_threads_lock = threading.RLock()  # for changes to these two, and to threading's profiler
 
 
 def _api_slot(index: int) -> int:
@@ -41,7 +42,7 @@ def _set_handler(capsule: object) -> object:
 
 
 def _cover_new_thread(frame: FrameType, event: Any, argument: object) -> None:
-    """A profiler that stays for one call: Python offers no other way into each new thread."""
+    """A profiler that removes itself at once. Nothing else runs code as each new thread starts."""
     if event != "call":
         return
     sys.setprofile(_earlier_profiler)
@@ -55,7 +56,7 @@ class NumPyHook(_hooks.Hook):
     """A :class:`~vmmem.integrations.Hook` that can be extended to other threads."""
 
     def __init__(self, allocator: Allocator) -> None:
-        super().__init__(allocator, NumPyHook._retire)
+        super().__init__(allocator, NumPyHook._uninstall)
         default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
         self._handler = _hooks.native_hooks().vmmem_numpy_handler(allocator.handle, default)
 
@@ -73,17 +74,19 @@ class NumPyHook(_hooks.Hook):
 
     def _cover_new_threads(self) -> None:
         global _earlier_profiler
-        _covering_new_threads.append(self)
-        if threading.getprofile() is not _cover_new_thread:
-            _earlier_profiler = threading.getprofile()
-            threading.setprofile(_cover_new_thread)
+        with _new_threads_lock:
+            _covering_new_threads.append(self)
+            if threading.getprofile() is not _cover_new_thread:
+                _earlier_profiler = threading.getprofile()
+                threading.setprofile(_cover_new_thread)
 
-    def _retire(self) -> None:
-        _hooks.native_hooks().vmmem_numpy_retire(self._handler)
-        if self in _covering_new_threads:
-            _covering_new_threads.remove(self)
-        if not _covering_new_threads and threading.getprofile() is _cover_new_thread:
-            threading.setprofile(_earlier_profiler)
+    def _uninstall(self) -> None:
+        _hooks.native_hooks().vmmem_numpy_uninstall(self._handler)
+        with _new_threads_lock:
+            if self in _covering_new_threads:
+                _covering_new_threads.remove(self)
+            if not _covering_new_threads and threading.getprofile() is _cover_new_thread:
+                threading.setprofile(_earlier_profiler)
         covering = list(_covering.get())
         while covering and (covering[-1][0] is self or not covering[-1][0].installed):
             _set_handler(covering.pop()[1])
@@ -101,7 +104,7 @@ def install(allocator: Allocator | None = None, *, new_threads: bool = False) ->
     hook.cover_thread()
     try:
         probe = numpy.empty(1)
-        _hooks.require_arrival("NumPy", hook.allocator, probe.ctypes.data, "it ignored the handler")
+        _hooks.require_served("NumPy", hook.allocator, probe.ctypes.data, "it ignored the handler")
     except BaseException:
         hook.uninstall()
         raise

@@ -22,7 +22,9 @@ _covering_all_sessions: list[OnnxRuntimeHook] = []
 
 
 def _select(allocator: Allocator | None) -> None:
-    _hooks.native_hooks()  # so that the library outlives the options that load it too
+    # Loading the hooks library as custom operators gives it ONNX Runtime's C API. The options
+    # unload it again when they die, so it is loaded here first, for good.
+    _hooks.native_hooks()
     onnxruntime.SessionOptions().register_custom_ops_library(_hooks.HOOKS_LIBRARY)
     if reason := _hooks.native_hooks().vmmem_onnxruntime_select(allocator and allocator.handle):
         raise HookError(f"ONNX Runtime refused the allocator: {reason.decode(errors='replace')}")
@@ -38,7 +40,7 @@ def _setting(options: Any) -> str | None:
 
 
 class OnnxRuntimeHook(_hooks.Hook):
-    """A :class:`~vmmem.integrations.Hook` that sessions join through their options."""
+    """A :class:`~vmmem.integrations.Hook` that a session uses if its options say so."""
 
     def session_options(self, options: Any = None) -> Any:
         """Set up ``options``, or new ``SessionOptions``, to use the hook, and return them."""
@@ -90,14 +92,14 @@ def _negation_model() -> bytes:
     return _message(ir_version_1=8, graph_7=graph, opset_import_8=_message(version_2=13))
 
 
-def _prove(hook: OnnxRuntimeHook) -> None:
+def _verify(hook: OnnxRuntimeHook) -> None:
     options = hook.session_options()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(_negation_model(), options, ["CPUExecutionProvider"])
     x = onnxruntime.OrtValue.ortvalue_from_numpy(numpy.ones(1, numpy.float32))
     (y,) = session.run_with_ort_values(None, {"x": x})
     cause = "a session ignored the environment's allocator"
-    _hooks.require_arrival("ONNX Runtime", hook.allocator, y.data_ptr(), cause)
+    _hooks.require_served("ONNX Runtime", hook.allocator, y.data_ptr(), cause)
 
 
 def install(allocator: Allocator | None = None, *, all_sessions: bool = False) -> OnnxRuntimeHook:
@@ -107,7 +109,7 @@ def install(allocator: Allocator | None = None, *, all_sessions: bool = False) -
     ``all_sessions``, every new ``InferenceSession`` gets such options.
     """
     _hooks.require_version("ONNX Runtime", onnxruntime.__version__, "1.23", "2")
-    hook = _switch.install(OnnxRuntimeHook, choose_allocator("cpu", allocator), _prove)
+    hook = _switch.install(OnnxRuntimeHook, choose_allocator("cpu", allocator), _verify)
     if all_sessions:
         _intercept_sessions()
         _covering_all_sessions.append(hook)

@@ -11,7 +11,6 @@ from vmmem.allocators import Allocator
 from vmmem.errors import HookError
 from vmmem.integrations import _hooks
 from vmmem.manager import choose_allocator
-from vmmem.native.binding import lib
 
 __all__ = ["install"]
 
@@ -30,8 +29,6 @@ def _native_arguments() -> tuple[int, int]:
 
 
 def _select(allocator: Allocator | None) -> None:
-    if allocator:
-        lib.vmmem_allocator_keep_handle(allocator.handle)
     select = _hooks.native_hooks().vmmem_tvm_select
     if reason := select(allocator and allocator.handle, *_native_arguments()):
         raise HookError(f"TVM {tvm.__version__} cannot be hooked: {reason.decode()}")
@@ -54,10 +51,10 @@ def _tensor_from_a_new_vm() -> Any:
     return relax.VirtualMachine(code.get(), tvm.cpu())["main"]()
 
 
-def _prove(hook: _hooks.Hook) -> None:
+def _verify(hook: _hooks.Hook) -> None:
     tensor = _tensor_from_a_new_vm()
     cause = "something else has replaced vm.builtin.alloc_storage"
-    _hooks.require_arrival("TVM", hook.allocator, tensor.data_ptr(), cause)
+    _hooks.require_served("TVM", hook.allocator, tensor.data_ptr(), cause)
 
 
 def install(allocator: Allocator | None = None) -> _hooks.Hook:
@@ -67,4 +64,4 @@ def install(allocator: Allocator | None = None) -> _hooks.Hook:
     allocation functions keeps them.
     """
     _hooks.require_version("TVM", tvm.__version__, "0.27", "0.28")
-    return _switch.install(_hooks.Hook, choose_allocator("cpu", allocator), _prove)
+    return _switch.install(_hooks.Hook, choose_allocator("cpu", allocator), _verify)

@@ -38,14 +38,14 @@ def _compile(target: Path) -> None:
             f"hooking PyTorch needs a C++20 compiler once, and {shlex.join(compiler)} was not "
             "found: install g++ or clang++, or name one in the variable CXX"
         )
-    home = Path(torch.__file__).parent
+    torch_folder = Path(torch.__file__).parent
     # Both libraries are loaded before the shim is, so it needs no path to them.
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         built = Path(folder, target.name)
         command = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
         command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        command += ["-isystem", f"{home}/include", f"-I{include_dir()}", str(_SOURCE)]
-        command += [f"{home}/lib/libc10.so", library_path(), "-o", str(built)]
+        command += ["-isystem", f"{torch_folder}/include", f"-I{include_dir()}", str(_SOURCE)]
+        command += [f"{torch_folder}/lib/libc10.so", library_path(), "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise HookError(

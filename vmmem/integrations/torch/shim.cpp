@@ -1,6 +1,5 @@
 // What PyTorch calls for each allocation. Its C++ ABI changes with each release, so _shim.py
-// compiles this against the installed one. Python makes one call at a time to switch a hook, and
-// gives only allocators whose handles are permanent.
+// compiles this against the installed one. Python holds a lock while it switches the CPU's hook.
 #include <atomic>
 
 #include <c10/core/CPUAllocator.h>
@@ -24,8 +23,8 @@ void throw_unless_ok(vmmem_status status) {
 // ---- The CPU ----
 //
 // PyTorch frees oneDNN's blocks through whichever allocator is current by then. So this one is
-// never taken out: when it is switched off it passes requests on, and it frees blocks of any
-// origin.
+// never removed. When the hook is off, it passes requests on to PyTorch's own allocator, and it
+// frees blocks from that one and from every vmmem allocator that was ever selected.
 
 struct Used {
     vmmem_allocator *allocator;
@@ -36,7 +35,8 @@ std::atomic<vmmem_allocator *> selected;
 std::atomic<Used *> ever_selected;
 c10::Allocator *original;
 
-// Set while vmmem is at work, since its backend may borrow from PyTorch.
+// Set during vmmem_alloc. A backend may take its memory from PyTorch, and that request must not
+// come back to vmmem.
 thread_local bool inside_vmmem;
 
 bool free_to(vmmem_allocator *allocator, void *ptr) {
@@ -89,7 +89,8 @@ void remember(vmmem_allocator *allocator) {
 
 constexpr int MAX_DEVICES = 128, POOL_SLOTS = 16;
 
-// A device keeps the allocator that it first had, so that its blocks can be freed to it.
+// A device keeps the allocator that it first had, so that its blocks can be freed to it. Each entry
+// of both tables holds a reference until the process ends.
 std::atomic<vmmem_allocator *> by_device[MAX_DEVICES];
 std::atomic<vmmem_allocator *> by_pool_slot[POOL_SLOTS];
 
@@ -104,7 +105,7 @@ vmmem_allocator *allocator_of(int device) {
     return by_device[device];
 }
 
-// Here PyTorch's cache sits on top, and turns NULL into its own error after emptying itself.
+// The caller is PyTorch's caching allocator. On NULL it empties its cache, and then raises.
 void *alloc_segment(int slot, size_t nbytes, int device, void *stream) {
     vmmem_allocator *allocator = by_pool_slot[slot];
     void *ptr;
@@ -115,7 +116,7 @@ void *alloc_segment(int slot, size_t nbytes, int device, void *stream) {
 
 } // namespace
 
-// NULL switches the hook off.
+// The allocator's handle must be permanent. NULL switches the hook off.
 EXPORT void vmmem_torch_cpu_select(vmmem_allocator *allocator) {
     if (!original) {
         original = c10::GetCPUAllocator();
@@ -127,6 +128,7 @@ EXPORT void vmmem_torch_cpu_select(vmmem_allocator *allocator) {
 }
 
 EXPORT void vmmem_torch_cuda_select(vmmem_allocator *allocator) {
+    vmmem_allocator_ref(allocator);
     by_device[vmmem_allocator_get_device(allocator).id] = allocator;
 }
 
@@ -141,7 +143,7 @@ EXPORT void vmmem_torch_cuda_free(void *ptr, size_t, int device, void *) {
     vmmem_free(by_device[device], ptr);
 }
 
-// Memory that PyTorch was lent by another library comes here too, and is that library's concern.
+// PyTorch also calls this for memory that it imported from another library, which is ignored.
 EXPORT void vmmem_torch_cuda_record_stream(void *ptr, void *stream) {
     for (vmmem_allocator *allocator : by_device) {
         if (!allocator || !vmmem_allocator_owns(allocator, ptr))

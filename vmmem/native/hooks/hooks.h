@@ -1,5 +1,6 @@
-/* libvmmem_hooks: what NumPy, ONNX Runtime and TVM call for each allocation. It is private to
- * vmmem.integrations, which makes one call at a time to install or switch a hook. */
+/* libvmmem_hooks: the functions that NumPy, ONNX Runtime and TVM call for each allocation, from any
+ * thread. The library is private to vmmem.integrations, which holds a lock while it installs or
+ * switches the hook of ONNX Runtime or TVM. */
 #pragma once
 
 #include "vmmem.h"
@@ -10,5 +11,5 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-/* What every host expects of a block. */
+/* The alignment that every host library expects of a block. */
 enum { HOST_ALIGNMENT = 64 };

@@ -1,10 +1,11 @@
-/* A NEP 49 handler. Each array holds the capsule of the handler that made it, so the capsule's
- * end is the handler's. NumPy may call these functions without the GIL. */
+/* A NEP 49 handler. Each array holds the capsule of the handler that made it, so a handler is
+ * destroyed only after its last array. NumPy may call these functions without the GIL. */
 #include <Python.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "hooks/hooks.h"
+#include "support/assert.h"
 
 static const char CAPSULE_NAME[] = "mem_handler";
 
@@ -21,13 +22,14 @@ struct numpy_handler {
 struct hook {
     struct numpy_handler handler;
     vmmem_allocator *allocator;
-    /* One thread cannot change another's handler, so a retired one passes requests on. */
-    atomic_bool retired;
+    /* One thread cannot change another thread's handler. So after uninstall(), this one may stay
+     * in place, and passes new requests on to NumPy's default. */
+    atomic_bool uninstalled;
     const struct numpy_handler *fallback;
 };
 
-static bool is_retired(struct hook *hook) {
-    return atomic_load_explicit(&hook->retired, memory_order_acquire);
+static bool is_uninstalled(struct hook *hook) {
+    return atomic_load_explicit(&hook->uninstalled, memory_order_acquire);
 }
 
 static void *allocate(struct hook *hook, size_t nbytes, unsigned flags) {
@@ -38,14 +40,14 @@ static void *allocate(struct hook *hook, size_t nbytes, unsigned flags) {
 
 static void *hook_malloc(void *context, size_t nbytes) {
     struct hook *hook = context;
-    return is_retired(hook) ? hook->fallback->malloc(hook->fallback->context, nbytes)
-                            : allocate(hook, nbytes, 0);
+    return is_uninstalled(hook) ? hook->fallback->malloc(hook->fallback->context, nbytes)
+                                : allocate(hook, nbytes, 0);
 }
 
 static void *hook_calloc(void *context, size_t count, size_t size) {
     struct hook *hook = context;
     size_t nbytes;
-    if (is_retired(hook))
+    if (is_uninstalled(hook))
         return hook->fallback->calloc(hook->fallback->context, count, size);
     return __builtin_mul_overflow(count, size, &nbytes) ? NULL : allocate(hook, nbytes, VMMEM_ZERO);
 }
@@ -53,20 +55,21 @@ static void *hook_calloc(void *context, size_t count, size_t size) {
 static void *hook_realloc(void *context, void *ptr, size_t nbytes) {
     struct hook *hook = context;
     void *resized;
-    if (is_retired(hook) && !vmmem_allocator_owns(hook->allocator, ptr))
+    if (is_uninstalled(hook) && !vmmem_allocator_owns(hook->allocator, ptr))
         return hook->fallback->realloc(hook->fallback->context, ptr, nbytes);
     return vmmem_realloc(hook->allocator, ptr, nbytes, &resized) == VMMEM_OK ? resized : NULL;
 }
 
-/* NumPy's `nbytes` is not always the block's size; only its own handler gets to see it. */
+/* NumPy's `nbytes` is not always the block's size, so vmmem ignores it. */
 static void hook_free(void *context, void *ptr, size_t nbytes) {
     struct hook *hook = context;
-    if (vmmem_free(hook->allocator, ptr) == VMMEM_INVALID_POINTER && is_retired(hook))
+    if (vmmem_free(hook->allocator, ptr) == VMMEM_INVALID_POINTER && is_uninstalled(hook))
         hook->fallback->free(hook->fallback->context, ptr, nbytes);
 }
 
 static struct hook *hook_in(PyObject *capsule) {
     struct numpy_handler *handler = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+    ASSERT(handler && handler->free == hook_free);
     return handler->context;
 }
 
@@ -78,8 +81,8 @@ static void destroy_hook(PyObject *capsule) {
 
 /* `fallback` is the capsule of NumPy's default handler, which is never destroyed. */
 EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallback) {
-    const struct numpy_handler *theirs = PyCapsule_GetPointer(fallback, CAPSULE_NAME);
-    if (!theirs)
+    const struct numpy_handler *default_handler = PyCapsule_GetPointer(fallback, CAPSULE_NAME);
+    if (!default_handler)
         return NULL;
     struct hook *hook = malloc(sizeof *hook);
     if (!hook)
@@ -87,7 +90,7 @@ EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallb
     *hook = (struct hook){
         .handler = {"vmmem", 1, hook, hook_malloc, hook_calloc, hook_realloc, hook_free},
         .allocator = allocator,
-        .fallback = theirs,
+        .fallback = default_handler,
     };
     PyObject *capsule = PyCapsule_New(&hook->handler, CAPSULE_NAME, destroy_hook);
     if (capsule)
@@ -97,4 +100,4 @@ EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallb
     return capsule;
 }
 
-EXPORT void vmmem_numpy_retire(PyObject *capsule) { hook_in(capsule)->retired = true; }
+EXPORT void vmmem_numpy_uninstall(PyObject *capsule) { hook_in(capsule)->uninstalled = true; }

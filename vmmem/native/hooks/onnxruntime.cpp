@@ -1,5 +1,5 @@
-// The allocator of ONNX Runtime's environment. This is C++ because the only failure that ONNX
-// Runtime survives is a throw. The declarations follow version 18 of its C API.
+// The allocator of ONNX Runtime's environment. This is C++ because a failed allocation must throw:
+// ONNX Runtime survives no other failure. The declarations follow version 18 of its C API.
 #include <new>
 #include <string>
 
@@ -31,7 +31,8 @@ struct Adapter {
 
 void *const *api;
 MemoryInfo *cpu_memory;
-// Sessions and their outputs give no sign of being done with an adapter, so none is destroyed.
+// Nothing tells when a session or its outputs have finished with an adapter. So no adapter is ever
+// destroyed, and each keeps a reference to its allocator.
 Adapter *adapters;
 bool registered;
 std::string failure;
@@ -97,13 +98,14 @@ bool replace_allocator(Env *env, vmmem_allocator *allocator) {
 
 } // namespace
 
-// ONNX Runtime's Python module exports no way to its API, but hands it to a library of operators.
+// ONNX Runtime's Python module does not export its C API. It does pass the API to a library of
+// custom operators, so this library poses as one.
 EXPORT Status *RegisterCustomOps(void *, const ApiBase *base) {
     api = base->get_api(API_VERSION);
     return nullptr;
 }
 
-// NULL takes the allocator out. Returns NULL, or the reason for failing.
+// NULL uninstalls the hook. Returns NULL, or the reason for failing.
 EXPORT const char *vmmem_onnxruntime_select(vmmem_allocator *allocator) {
     if (!api)
         return "it does not offer version 18 of its C API";

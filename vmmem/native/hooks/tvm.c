@@ -1,7 +1,8 @@
 /* The Relax VM's two allocation builtins, and tvm-ffi's environment allocator.
  *
- * A VM keeps the builtins that it first bound, so ours stay in place for good, and pass on to TVM's
- * whatever they do not serve. Our storage is a tensor, where TVM's is another type. */
+ * A VM keeps the builtins that it first bound. So ours are never removed, and pass on to TVM's any
+ * call that they do not serve. Our alloc_storage returns a tensor and TVM's returns a Storage,
+ * which is how alloc_tensor tells them apart. */
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -17,7 +18,33 @@ enum { DL_UINT = 1, MAX_RANK = 64 };
 static struct ffi_api ffi;
 static struct ffi_object *tvm_alloc_storage, *tvm_alloc_tensor, *empty_shape;
 static _Atomic(ffi_tensor_allocator) earlier_env_allocator;
-static _Atomic(vmmem_allocator *) selected;
+
+/* ---- The selected allocator ----
+ *
+ * One thread may switch the hook, and drop the earlier allocator, just after another has read
+ * `selected`. The switch cannot wait for that allocation, which may need the GIL for a Python
+ * backend. So if any allocation is in progress, the switch makes the earlier handle permanent.
+ * Otherwise, as is usual, that allocator is freed with its last reference and its last tensor. */
+
+static _Atomic(vmmem_allocator *) selected; /* holds a reference */
+static atomic_size_t allocations_in_progress;
+
+/* The result, which is NULL if the hook is off, stays valid until end_allocation. */
+static vmmem_allocator *begin_allocation(void) {
+    allocations_in_progress++;
+    return selected;
+}
+
+static void end_allocation(void) { allocations_in_progress--; }
+
+static void select_allocator(vmmem_allocator *allocator) {
+    if (allocator)
+        vmmem_allocator_ref(allocator);
+    vmmem_allocator *earlier = atomic_exchange(&selected, allocator);
+    if (earlier && allocations_in_progress)
+        vmmem_allocator_keep_handle(earlier);
+    vmmem_allocator_unref(earlier);
+}
 
 /* ---- Tensors ---- */
 
@@ -84,10 +111,13 @@ static int new_tensor(vmmem_allocator *allocator, const struct dl_tensor *protot
 
 static int allocate_for_kernel(struct dl_tensor *prototype, struct dl_versioned **result,
                                void *context, ffi_set_error set_error) {
-    vmmem_allocator *allocator = selected;
+    vmmem_allocator *allocator = begin_allocation();
+    bool served = allocator && prototype->device_type == VMMEM_CPU;
+    int status = served ? new_tensor(allocator, prototype, result, context, set_error) : 0;
+    end_allocation();
+    if (served)
+        return status;
     ffi_tensor_allocator earlier = earlier_env_allocator;
-    if (allocator && prototype->device_type == VMMEM_CPU)
-        return new_tensor(allocator, prototype, result, context, set_error);
     if (earlier)
         return earlier(prototype, result, context, set_error);
     return fail(context, set_error, "RuntimeError",
@@ -136,8 +166,8 @@ static bool read_prototype(const struct ffi_any *shape, const struct ffi_any *dt
     return true;
 }
 
-/* The call has only an index into the VM's devices, which no C function reveals. An empty tensor
- * from TVM's own builtins shows what it stands for. */
+/* The call names its device by an index into the VM's list, and no C function reads that list. So
+ * this asks TVM's own builtins for an empty tensor at that index, and looks at its device. */
 static bool is_for_cpu(const struct ffi_any *args) {
     struct ffi_any request[STORAGE_ARGS], storage = {0}, tensor = {0};
     memcpy(request, args, sizeof request);
@@ -163,16 +193,18 @@ static bool is_for_cpu(const struct ffi_any *args) {
 static int alloc_storage(void *self, const struct ffi_any *args, int32_t count,
                          struct ffi_any *result) {
     (void)self;
-    vmmem_allocator *allocator = selected;
     struct dl_tensor prototype;
-    struct dl_versioned *managed;
-    if (!allocator || count != STORAGE_ARGS || !is_global_scope(&args[STORAGE_SCOPE]) ||
-        !read_prototype(&args[STORAGE_SHAPE], &args[STORAGE_DTYPE], &prototype) ||
-        !is_for_cpu(args))
+    struct dl_versioned *managed = NULL;
+    vmmem_allocator *allocator = begin_allocation();
+    bool served = allocator && count == STORAGE_ARGS && is_global_scope(&args[STORAGE_SCOPE]) &&
+                  read_prototype(&args[STORAGE_SHAPE], &args[STORAGE_DTYPE], &prototype) &&
+                  is_for_cpu(args);
+    int status = served ? new_tensor(allocator, &prototype, &managed, NULL, raise_in_tvm) : 0;
+    end_allocation();
+    if (!served)
         return ffi.FunctionCall(tvm_alloc_storage, args, count, result);
-
-    if (new_tensor(allocator, &prototype, &managed, NULL, raise_in_tvm))
-        return -1;
+    if (status)
+        return status;
     if (ffi.TensorFromDLPackVersioned(managed, 0, 0, &result->object)) {
         delete_tensor(managed);
         return -1;
@@ -236,14 +268,14 @@ static bool override(const char *name, ffi_call ours, struct ffi_object **theirs
 }
 
 /* `library` is libtvm_ffi's handle, and `shape` is the Shape (0,), which the caller keeps alive.
- * The allocator's handle must be permanent; NULL passes every call on. Returns NULL, or the reason
- * for failing. */
+ * With a NULL allocator, every call is passed on to TVM. Returns NULL, or the reason for failing.
+ */
 EXPORT const char *vmmem_tvm_select(vmmem_allocator *allocator, void *library,
                                     struct ffi_object *shape) {
     if (!empty_shape && !find_api(library))
         return "its tvm-ffi lacks a function that the hook needs";
     empty_shape = shape;
-    /* In this order, no VM can bind our storage together with TVM's tensors. */
+    /* Our alloc_tensor goes first, because TVM's cannot use what our alloc_storage returns. */
     if (!override("vm.builtin.alloc_tensor", alloc_tensor, &tvm_alloc_tensor) ||
         !override("vm.builtin.alloc_storage", alloc_storage, &tvm_alloc_storage))
         return "its VM's builtins cannot be replaced";
@@ -252,6 +284,6 @@ EXPORT const char *vmmem_tvm_select(vmmem_allocator *allocator, void *library,
         earlier_env_allocator = present;
         ffi.EnvSetDLPackManagedTensorAllocator(allocate_for_kernel, true, NULL);
     }
-    selected = allocator;
+    select_allocator(allocator);
     return NULL;
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from typing import Any, NoReturn
 
 from vmmem.allocators import Allocator
@@ -21,6 +20,8 @@ _kept_for_cuda: list[object] = []
 def _select_for_cpu(allocator: Allocator | None) -> None:
     select = shim().vmmem_torch_cpu_select
     if allocator:
+        # PyTorch frees a block by its address alone, so the shim tries every allocator that it has
+        # ever had, from any thread and without a lock. None of those handles may become invalid.
         lib.vmmem_allocator_keep_handle(allocator.handle)
     select(allocator and allocator.handle)
 
@@ -28,10 +29,10 @@ def _select_for_cpu(allocator: Allocator | None) -> None:
 _cpu_switch = _hooks.Switch(_select_for_cpu)
 
 
-def _prove(hook: _hooks.Hook) -> None:
+def _verify(hook: _hooks.Hook) -> None:
     probe = torch.empty(1, device=str(hook.allocator.device))
     cause = "another library has set its allocator"
-    _hooks.require_arrival("PyTorch", hook.allocator, probe.data_ptr(), cause)
+    _hooks.require_served("PyTorch", hook.allocator, probe.data_ptr(), cause)
 
 
 def _pluggable(alloc: str, free: str) -> Any:
@@ -62,11 +63,10 @@ def _install_on_cuda(allocator: Allocator) -> _hooks.Hook:
     pluggable.allocator().set_record_stream_fn(_address_of("cuda_record_stream"))
     pluggable.allocator().set_reset_fn(_address_of("cuda_empty_cache"))
     torch.cuda.memory.change_current_allocator(pluggable)
-    lib.vmmem_allocator_keep_handle(allocator.handle)
     shim().vmmem_torch_cuda_select(allocator.handle)
     hook = _hooks.Hook(allocator, _refuse_to_uninstall)
     _kept_for_cuda.append((hook, pluggable))
-    _prove(hook)
+    _verify(hook)
     return hook
 
 
@@ -80,22 +80,26 @@ def install(allocator: Allocator | None = None, *, device: DeviceLike | None = N
     require_supported()
     chosen = choose_allocator(device, allocator)
     if chosen.device.type == CPU:
-        return _cpu_switch.install(_hooks.Hook, chosen, _prove)
+        return _cpu_switch.install(_hooks.Hook, chosen, _verify)
     if chosen.device.type == CUDA:
         return _install_on_cuda(chosen)
     raise InvalidValueError(f"PyTorch takes an allocator for the CPU or CUDA, not {chosen.device}")
 
 
-@functools.cache
+_pluggables_by_slot: dict[int, Any] = {}
+
+
 def _pluggable_for_slot(slot: int) -> Any:
-    return _pluggable(f"pool_alloc_{slot}", f"pool_free_{slot}")
+    if slot not in _pluggables_by_slot:  # of racing threads, the first one's result stays
+        _pluggables_by_slot.setdefault(slot, _pluggable(f"pool_alloc_{slot}", f"pool_free_{slot}"))
+    return _pluggables_by_slot[slot]
 
 
 def mem_pool(allocator: Allocator | None = None) -> Any:
     """A ``torch.cuda.MemPool`` whose segments come from ``allocator``, by default ``cuda:0``'s.
 
-    Pass it to ``torch.cuda.use_mem_pool``. A process can lend up to 16 allocators in this way, and
-    they then last as long as it does.
+    Pass it to ``torch.cuda.use_mem_pool``. A process can use up to 16 allocators in this way, and
+    they then last until it ends.
     """
     require_supported()
     chosen = choose_allocator(None if allocator else "cuda", allocator)
@@ -109,7 +113,7 @@ def mem_pool(allocator: Allocator | None = None) -> Any:
         pool = torch.cuda.MemPool(pluggable.allocator())
     with torch.cuda.use_mem_pool(pool, device):
         probe = torch.empty(1, device=device)
-    _hooks.require_arrival(
+    _hooks.require_served(
         "PyTorch", chosen, probe.data_ptr(), "its caching allocator is not in use"
     )
     return pool
