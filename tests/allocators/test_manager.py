@@ -1,10 +1,12 @@
 import asyncio
+import contextvars
 import ctypes
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import MIB, run_python
+from support import MIB, MallocBackend, run_python
 
 import vmmem
 
@@ -74,6 +76,20 @@ def test_a_former_default_dies(manager):
     assert vmmem.empty(1).storage.allocator.type == vmmem.AllocatorType.NAIVE
 
 
+@pytest.mark.parametrize("set_from_c", [False, True])
+def test_no_table_keeps_a_former_default(manager, set_from_c, no_gc):
+    library, earlier = ctypes.CDLL(vmmem.library_path()), []
+    for kind in [vmmem.PooledAllocator, vmmem.NaiveAllocator] * 50:  # addresses get reused
+        private = kind("cpu", backend=(backend := MallocBackend()))
+        if set_from_c:
+            library.vmmem_manager_set_default(ctypes.c_void_p(private.handle))
+        else:
+            manager.set_default_allocator(private)
+        assert vmmem.empty(1).storage.allocator is manager.get_allocator("cpu") is private
+        assert [alive() for alive in earlier] == [None] * len(earlier)
+        earlier = [weakref.ref(private), weakref.ref(backend)]
+
+
 def test_python_follows_a_default_set_from_c(manager, allocator):
     vmmem.empty(1)
     library = ctypes.CDLL(vmmem.library_path())
@@ -82,19 +98,21 @@ def test_python_follows_a_default_set_from_c(manager, allocator):
     assert allocator.owns(array.data_ptr)
 
 
-def test_use_allocator_nests_and_stays_in_its_thread(allocator, pool):
-    def source(device=None):
-        return vmmem.empty(1, device=device).storage.allocator
+def source(device=None):
+    return vmmem.empty(1, device=device).storage.allocator
 
+
+def test_use_allocator_nests_and_stays_in_its_thread(allocator, pool):
     default = source()
-    with vmmem.use_allocator(allocator):
+    thread = ThreadPoolExecutor(1)
+    thread.submit(source)  # starts it now: on free-threaded Python it would inherit the block
+    with thread, vmmem.use_allocator(allocator):
         with vmmem.use_allocator(pool):
             assert source() is source("cpu:0") is pool
         assert source() is source(vmmem.cpu()) is allocator
         assert vmmem.array([1]).storage.allocator is allocator
         assert vmmem.empty(1, allocator=pool).storage.allocator is pool
-        with ThreadPoolExecutor(1) as thread:
-            assert thread.submit(source).result() is default
+        assert thread.submit(source).result() is default
     assert source() is default
 
 
@@ -108,6 +126,60 @@ def test_use_allocator_stays_in_its_task():
         return await asyncio.gather(*(task(vmmem.NaiveAllocator("cpu")) for _ in range(2)))
 
     assert asyncio.run(both()) == [True, True]
+
+
+def in_a_block(allocator):
+    with vmmem.use_allocator(allocator):
+        yield
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_blocks_end_in_any_order_and_any_context(order, elsewhere):
+    default, pools = source(), [vmmem.PooledAllocator("cpu") for _ in order]
+    blocks = {index: in_a_block(pool) for index, pool in enumerate(pools)}
+    for block in blocks.values():
+        next(block)
+    for index in order:
+        close = blocks.pop(index).close
+        contextvars.Context().run(close) if elsewhere else close()
+        assert source() is source("cpu:0") is (pools[max(blocks)] if blocks else default)
+    gone = [weakref.ref(pool) for pool in pools]
+    del pools
+    assert [pool() for pool in gone] == [None] * 3
+
+
+def test_an_abandoned_async_generator_s_block_ends(pool):
+    async def generate(closed):
+        try:
+            with vmmem.use_allocator(pool):
+                yield source()
+        finally:
+            closed.set()
+
+    async def consume():
+        closed = asyncio.Event()
+        async for inside in generate(closed):
+            assert inside is pool
+            break
+        await closed.wait()
+        return source()
+
+    assert asyncio.run(consume()) is source()
+
+
+def test_a_block_affects_only_its_own_device(pool):
+    other, default = vmmem.NaiveAllocator("12:0", backend=MallocBackend()), source()
+    with vmmem.use_allocator(other):
+        assert source() is default
+        with vmmem.use_allocator(pool):
+            assert (source(), source("12:0")) == (pool, other)
+
+
+def test_a_finished_block_leaves_no_context_variable(pool):
+    context = contextvars.Context()  # any variable that is set slows NumPy's small operations
+    context.run(list, in_a_block(pool))
+    assert len(context) == 0
 
 
 def test_devices():

@@ -70,7 +70,8 @@ def test_which_threads_and_tasks_are_covered(pool):
 
     with install(pool) as hook:
         assert asyncio.run(in_a_task())
-        assert not in_a_new_thread(new_array_is_from, pool)
+        inherits = bool(getattr(sys.flags, "thread_inherit_context", False))
+        assert in_a_new_thread(new_array_is_from, pool) == inherits
         covered = ThreadPoolExecutor(1, initializer=hook.cover_thread)
         assert covered.submit(new_array_is_from, pool).result()
 

@@ -1,10 +1,12 @@
 import ctypes
+import gc
 import importlib
+import weakref
 
 import pytest
 from dlpack_structs import Handmade, Versioned
 from host_models import onnx_session, relax_vm, square
-from support import ROOT, compile_c
+from support import ROOT, MallocBackend, compile_c
 
 import vmmem
 
@@ -57,6 +59,18 @@ def test_a_vm_follows_the_hook_on_and_off(pool, exec_mode):
     assert pool.owns(hooked.ctypes.data)
     assert not uses(pool, model)
     assert model(square(9)).tobytes() == hooked.tobytes()
+
+
+def test_tvm_lets_an_allocator_go_with_its_last_tensor(tvm):
+    backend = MallocBackend()
+    with vmmem.integrations.tvm.install(vmmem.PooledAllocator("cpu", backend=backend)):
+        tensor = tensor_from_vm(tvm, tvm.cpu())
+    alive = weakref.ref(backend)
+    del backend
+    assert alive().blocks
+    del tensor
+    gc.collect()
+    assert alive() is None
 
 
 def tensor_from_vm(tvm, devices, index=0, scope="global", offset=0, length=4):
