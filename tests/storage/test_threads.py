@@ -11,22 +11,25 @@ import pytest
 from support import EventfulBackend, MallocBackend, run_python
 
 import vmmem
+from vmmem.native import _ext
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 THREADS = 4
-ROUNDS = 20_000 if FREE_THREADED else 1000
+ROUNDS = 50_000 if FREE_THREADED else 1000
 
 
 def together(*functions):
     """Runs each function in a thread of its own, and returns their results."""
-    start = threading.Barrier(len(functions))
+    start, cores = threading.Barrier(len(functions)), sorted(os.sched_getaffinity(0))
 
-    def run(function):
+    def run(index):
+        # Left to itself, a busy system runs short-lived threads one after another on one core.
+        os.sched_setaffinity(0, {cores[index % len(cores)]})
         start.wait()
-        return function()
+        return functions[index]()
 
     with ThreadPoolExecutor(len(functions)) as threads:
-        return list(threads.map(run, functions))
+        return list(threads.map(run, range(len(functions))))
 
 
 def race(items, *functions):
@@ -108,7 +111,7 @@ def test_a_storage_is_either_detached_or_viewed(allocator):
     storages = [allocator.storage(64) for _ in range(ROUNDS)]
     view = unless_refused(lambda storage: storage.alloc_ndarray(0, 64, "uint8"))
     detach = unless_refused(vmmem.Storage.detach)
-    for results in race(storages, view, detach, view, detach):
+    for results in race(storages, view, detach, detach, view):
         kinds = [type(result) for result in winners(results)]
         assert kinds == [vmmem.Buffer] or set(kinds) == {vmmem.NDArray}
         if kinds == [vmmem.Buffer]:
@@ -127,7 +130,9 @@ def test_a_buffer_has_one_next_owner(allocator):
 def test_a_capsule_is_consumed_once(pool):
     capsules = [pool.empty(4).__dlpack__() for _ in range(ROUNDS)]
     consume = unless_refused(lambda capsule: vmmem.from_dlpack(capsule).shape)
-    assert all(winners(results) == [(4,)] for results in race(capsules, *[consume] * THREADS))
+    # from_dlpack's last step alone, which is short enough for two threads to meet in it.
+    finish = unless_refused(lambda capsule: _ext.consume_capsule(capsule, 0, 0, (1, 0)) and (4,))
+    assert all(winners(found) == [(4,)] for found in race(capsules, finish, finish, consume))
     assert pool.stats().live_blocks == 0
 
 
