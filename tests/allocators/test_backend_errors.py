@@ -238,13 +238,13 @@ def test_with_no_caller_an_interrupt_still_stops_the_program(error, holder):
 
 def test_an_interrupt_in_a_deleter_on_another_thread_stops_the_main_one():
     run_python("""
-        import faulthandler, threading, time
+        import _thread, faulthandler, time
         faulthandler.dump_traceback_later(60, exit=True)
         def deleter(ptr):
             raise KeyboardInterrupt
         held = [vmmem.Storage.from_pointer(64, 0, "cpu", deleter=deleter)]
         try:
-            threading.Thread(target=held.clear).start()
+            _thread.start_new_thread(held.clear, ())  # Thread.start() is not safe to interrupt
             while True:
                 time.sleep(0.01)
         except KeyboardInterrupt:

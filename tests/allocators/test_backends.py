@@ -223,7 +223,7 @@ def test_threads_collection_and_fork_cannot_deadlock_on_the_gil():
             os.wait()
         gc.collect()
         assert [allocator.stats()[:3] for allocator in allocators] == [(0, 0, 0)] * 2
-        survivors = [allocator.empty(10) for allocator in allocators]
+        live_at_exit = [allocator.empty(10) for allocator in allocators]
     """)
 
 

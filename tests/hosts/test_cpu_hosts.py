@@ -154,7 +154,7 @@ def test_a_missing_host_names_its_extra():
 
 
 UNMODIFIED = """
-import vmmem.integrations.tvm  # the program may import ours before the host
+import vmmem.integrations.tvm  # the program may import vmmem's module before the host's
 from host_models import *
 pool, x = vmmem.MemoryManager().get_allocator("cpu"), square(40)
 kept = [model(x) for model in (numpy_model, torch_model, onnx_session(), relax_vm())]

@@ -60,16 +60,17 @@ def record(storage: Storage, stream: StreamRef) -> None:
         )
     streams = storage._streams or storage._keep_streams(BlockStreams(None, allocator is None))
     # The stream is kept alive before the library learns of it, in case Ctrl-C comes in between.
-    key, entry = stream[:2], StreamRef(*(survivor(stream) or stream))
-    known = streams.recorded.setdefault(key, entry)
-    # An integer handle must not replace the object that keeps that handle valid.
-    if known is not entry and survivor(known) is None and survivor(entry) is not None:
-        streams.recorded[key] = entry
+    key, kept = stream[:2], survivor(stream)
+    is_new = key not in streams.recorded
+    known = streams.recorded.setdefault(key, kept or stream)
+    # An object that keeps a handle valid replaces the bare handle, but never the other way round.
+    if kept is not None and survivor(known) is None:
+        streams.recorded[key] = kept
     if allocator is not None:
         try:
             lib.vmmem_record_peer_stream(allocator.handle, storage.data_ptr, *key)
         except Exception:
-            if known is entry:
+            if is_new:
                 streams.recorded.pop(key, None)
             raise
 

@@ -1,8 +1,8 @@
 /* The Relax VM's two allocation builtins, and tvm-ffi's environment allocator.
  *
- * A VM keeps the builtins that it first bound. So ours are never removed, and pass on to TVM's any
- * call that they do not serve. Our alloc_storage returns a tensor and TVM's returns a Storage,
- * which is how alloc_tensor tells them apart. */
+ * A VM keeps the builtins that it first bound. So the hook's are never removed, and pass on to
+ * TVM's any call that they do not serve. The hook's alloc_storage returns a tensor and TVM's
+ * returns a Storage, which is how alloc_tensor tells them apart. */
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -254,13 +254,13 @@ static bool find_api(void *library) {
            FIND(EnvSetDLPackManagedTensorAllocator);
 }
 
-static bool override(const char *name, ffi_call ours, struct ffi_object **theirs) {
+static bool override(const char *name, ffi_call replacement, struct ffi_object **original) {
     struct ffi_bytes key = {name, strlen(name)};
     struct ffi_object *function;
-    if (*theirs)
+    if (*original)
         return true;
-    if (ffi.FunctionGetGlobal(&key, theirs) || !*theirs ||
-        ffi.FunctionCreate(NULL, ours, NULL, &function))
+    if (ffi.FunctionGetGlobal(&key, original) || !*original ||
+        ffi.FunctionCreate(NULL, replacement, NULL, &function))
         return false;
     int status = ffi.FunctionSetGlobal(&key, function, true);
     ffi.ObjectDecRef(function);
