@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import TypeAlias, final
 
 from vmmem.allocators import Allocator, AllocatorType, as_allocator, as_allocator_type
@@ -116,26 +116,38 @@ atexit.register(_MANAGER.clear)
 def use_allocator(allocator: Allocator) -> Iterator[Allocator]:
     """Within a ``with`` block, take arrays on the allocator's device from it.
 
-    This holds for Python calls in the present thread or task, and in those that inherit its
-    context variables, until the block ends. Blocks may be nested, and may end in any order, as
-    those in generators do. The latest one that is still open decides.
+    This holds for Python calls in the present thread or task. Blocks may be nested, and may end in
+    any order, as those in generators do; the latest one that is still open decides. A task that is
+    created inside a block keeps the allocator, as it keeps any context variable.
     """
-    # A block can end before one that began later, or in another context: asyncio closes an
-    # abandoned async generator in a task of its own. Restoring the variable's earlier value would
-    # be wrong in the first case and impossible in the second. So a block ends by emptying its
-    # table, which every context that holds the table sees at once.
     table = _table_for(as_allocator(allocator))
-    tables = (table, *filter(None, overrides.get()))
     _ext.watch_overrides()
     token = None
     try:
-        token = overrides.set(tables)
+        token = overrides.set((table, *filter(None, overrides.get())))
         yield allocator
     finally:
-        table.clear()
-        if token is not None and overrides.get() is tables:
-            with contextlib.suppress(ValueError):  # this is another context
-                overrides.reset(token)
+        _end_override(table, token)
+
+
+def _end_override(table: _Table, token: Token[tuple[_Table, ...]] | None) -> None:
+    """Take one block's table out of force, and leave those of the blocks that are still open.
+
+    Restoring the variable's earlier value is not enough. With two generators, the first block may
+    end before the second, and the second would then bring the first one's table back.
+
+    A block may also end in another context than its own, since asyncio closes an abandoned async
+    generator in a new task. The variable cannot be changed from there, so the table is emptied
+    instead, which every context that holds it sees at once.
+    """
+    still_open = tuple(other for other in overrides.get() if other and other is not table)
+    if token is not None:
+        with contextlib.suppress(ValueError):  # raised in any context but the block's own
+            overrides.reset(token)
+            if still_open or overrides.get():
+                overrides.set(still_open)
+            return
+    table.clear()
 
 
 def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> Allocator:

@@ -131,7 +131,7 @@ def refuse_stream(stream: object, device: Device) -> None:
         raise InvalidValueError(f"stream is {stream!r}, but device {device} has no streams")
 
 
-def survivor(stream: StreamRef) -> StreamRef | None:
+def with_owner(stream: StreamRef) -> StreamRef | None:
     """The stream in a form that stays valid for as long as it is kept, or None if there is none.
 
     That is so for the legacy stream, a stream object, and the handle of a live vmmem.Stream.
@@ -148,7 +148,7 @@ class BlockStreams:
     __slots__ = ("allocation", "borrowed", "recorded")
 
     def __init__(self, allocation: StreamRef | None, borrowed: bool = False) -> None:
-        self.allocation = allocation and (survivor(allocation) or allocation)
+        self.allocation = allocation and (with_owner(allocation) or allocation)
         self.borrowed = borrowed
         self.recorded: dict[tuple[int, int], StreamRef] = {}
 

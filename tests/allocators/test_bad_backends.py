@@ -90,17 +90,24 @@ def test_a_backend_that_uses_numpy_under_the_hook_on_its_own_allocator(kind):
         import faulthandler, pytest
         faulthandler.dump_traceback_later(60, exit=True)
         class UsesNumPy(MallocBackend):
+            active = True
             def alloc(self, device, nbytes, alignment, stream):
-                np.empty(nbytes, np.uint8)
+                if self.active:
+                    np.empty(nbytes, np.uint8)
                 return super().alloc(device, nbytes, alignment, stream)
-        allocator = vmmem.{kind.__name__}("cpu", backend=UsesNumPy())
-        vmmem.integrations.numpy.install(allocator)
-        with pytest.raises(MemoryError):
-            np.empty(1000)
-        with pytest.raises(vmmem.DeviceError, match="allocates from the allocator that it serves"):
-            allocator.empty(1000)
-        vmmem.integrations.numpy.uninstall()
-        assert allocator.empty(1000).nbytes == 4000
+        backend = UsesNumPy()
+        allocator = vmmem.{kind.__name__}("cpu", backend=backend)
+        message = "allocates from the allocator that it serves"
+        with pytest.raises(vmmem.DeviceError, match=message):
+            vmmem.integrations.numpy.install(allocator)
+        backend.active = False
+        with vmmem.integrations.numpy.install(allocator):
+            backend.active = True
+            with pytest.raises(MemoryError):
+                np.empty(MIB)
+            with pytest.raises(vmmem.DeviceError, match=message):
+                allocator.empty(MIB)
+        assert allocator.empty(MIB).nbytes == 4 * MIB
     """)
 
 

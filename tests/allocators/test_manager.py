@@ -128,6 +128,18 @@ def test_use_allocator_stays_in_its_task():
     assert asyncio.run(both()) == [True, True]
 
 
+def test_a_task_created_in_a_block_keeps_its_allocator(pool):
+    async def later():
+        return source()
+
+    async def main():
+        with vmmem.use_allocator(pool):
+            task = asyncio.create_task(later())
+        return source(), await task
+
+    assert asyncio.run(main()) == (source(), pool)
+
+
 def in_a_block(allocator):
     with vmmem.use_allocator(allocator):
         yield

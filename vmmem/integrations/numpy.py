@@ -93,6 +93,14 @@ class NumPyHook(_hooks.Hook):
         _covering.set(tuple(covering))
 
 
+def _probe(allocator: Allocator) -> numpy.ndarray[Any, Any]:
+    try:
+        return numpy.empty(1)
+    except MemoryError:
+        allocator.empty(1, "float64")  # NumPy hides the cause, but this raises it.
+        raise
+
+
 def install(allocator: Allocator | None = None, *, new_threads: bool = False) -> NumPyHook:
     """Take the data of NumPy's arrays from ``allocator``, by default the CPU's.
 
@@ -103,7 +111,7 @@ def install(allocator: Allocator | None = None, *, new_threads: bool = False) ->
     hook = NumPyHook(choose_allocator("cpu", allocator))
     hook.cover_thread()
     try:
-        probe = numpy.empty(1)
+        probe = _probe(hook.allocator)
         _hooks.require_served("NumPy", hook.allocator, probe.ctypes.data, "it ignored the handler")
     except BaseException:
         hook.uninstall()

@@ -10,7 +10,7 @@ from vmmem.dtypes import DataType, from_code
 from vmmem.errors import ExchangeError, InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import ordering
-from vmmem.streams import BlockStreams, StreamRef, refuse_stream, resolve_stream, survivor
+from vmmem.streams import BlockStreams, StreamRef, refuse_stream, resolve_stream, with_owner
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
@@ -59,7 +59,7 @@ def _order_consumer(array: NDArray, consumer: StreamRef | None) -> None:
     ordering.make_wait(consumer, ordering.all_streams(array.storage))
     # Record the stream only if vmmem can keep it alive. Its owner may destroy any other stream
     # before the memory is freed.
-    if (kept := survivor(consumer)) is not None:
+    if (kept := with_owner(consumer)) is not None:
         ordering.record(array.storage, kept)
 
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from vmmem.devices import CUDA, PINNED
 from vmmem.errors import InvalidValueError
 from vmmem.native.binding import call_for_pointer, lib
-from vmmem.streams import LEGACY, BlockStreams, StreamRef, resolve_stream, survivor
+from vmmem.streams import LEGACY, BlockStreams, StreamRef, resolve_stream, with_owner
 
 if TYPE_CHECKING:
     from vmmem.storage.storage import Storage
 
 
-def home_streams(storage: Storage) -> list[StreamRef]:
+def allocation_streams(storage: Storage) -> list[StreamRef]:
     """The allocation stream, in a list that is empty if there is none.
 
     Work of the block's previous owner may still be queued on it.
@@ -35,7 +35,7 @@ def home_streams(storage: Storage) -> list[StreamRef]:
 
 def all_streams(storage: Storage) -> list[StreamRef]:
     streams = storage._streams
-    return [*home_streams(storage), *(streams.recorded.copy().values() if streams else ())]
+    return [*allocation_streams(storage), *(streams.recorded.copy().values() if streams else ())]
 
 
 def make_wait(waiter: StreamRef, streams: Iterable[StreamRef]) -> None:
@@ -60,11 +60,11 @@ def record(storage: Storage, stream: StreamRef) -> None:
         )
     streams = storage._streams or storage._keep_streams(BlockStreams(None, allocator is None))
     # The stream is kept alive before the library learns of it, in case Ctrl-C comes in between.
-    key, kept = stream[:2], survivor(stream)
+    key, kept = stream[:2], with_owner(stream)
     is_new = key not in streams.recorded
     known = streams.recorded.setdefault(key, kept or stream)
     # An object that keeps a handle valid replaces the bare handle, but never the other way round.
-    if kept is not None and survivor(known) is None:
+    if kept is not None and with_owner(known) is None:
         streams.recorded[key] = kept
     if allocator is not None:
         try:
@@ -83,7 +83,7 @@ def erase(storage: Storage, stream: StreamRef) -> None:
 
 
 def is_allocation_stream(storage: Storage, given: object) -> bool:
-    stream, allocated_on = resolve_stream(given, storage.device), home_streams(storage)
+    stream, allocated_on = resolve_stream(given, storage.device), allocation_streams(storage)
     if not allocated_on:
         return given is None
     if storage.allocator is None or not _has_cuda_streams(storage):

@@ -86,7 +86,7 @@ def readable_on_host(array: NDArray) -> NDArray:
 def _copy_on_stream(target: NDArray, src: NDArray, stream: StreamRef, blocking: bool) -> None:
     # A blocking copy comes after the work of every stream that uses either array. A queued copy
     # waits only for the two allocation streams, so that it can run beside other work.
-    streams_of = ordering.all_streams if blocking else ordering.home_streams
+    streams_of = ordering.all_streams if blocking else ordering.allocation_streams
     pageable = CPU in (target.device.type, src.device.type)
     for array in (target, src):
         ordering.make_wait(stream, streams_of(array.storage))
