@@ -5,22 +5,23 @@ import importlib
 import os
 import statistics
 import subprocess
-import sys
 import timeit
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import peers
+from builds import Build, release_build
 from model_traces import MODEL_TRACES, trace_name
 from peers import Peer
 from report import Targets, alternate, medians, table
 
-import vmmem
 from vmmem.tracing import load
 
 KIB, MIB = 2**10, 2**20
 TCMALLOC = ("tcmalloc", "tcmalloc unaligned")
+BASELINE = "baseline"
+"""The name of a second build of vmmem, given with --baseline."""
 
 
 def traces(available: dict[str, Peer], paths: list[Path], targets: Targets) -> None:
@@ -73,7 +74,7 @@ def calls(available: dict[str, Peer], targets: Targets) -> None:
     if not all(name in available for name in TCMALLOC):
         targets.unmeasured("calls from C", "tcmalloc")
         return
-    chosen = {name: available[name] for name in ("vmmem", *TCMALLOC)}
+    chosen = {name: available[name] for name in ("vmmem", BASELINE, *TCMALLOC) if name in available}
     workloads: dict[str, tuple[int, *tuple[object, ...]]] = {
         "repeat 256 B": (41, "repeat", 256, 2_000_000),
         "repeat 4 KiB": (41, "repeat", 4 * KIB, 2_000_000),
@@ -89,7 +90,7 @@ def calls(available: dict[str, Peer], targets: Targets) -> None:
         targets.at_most(f"{work}: time over tcmalloc's", ns["vmmem"] / ns["tcmalloc"], 2)
     table("From C: ns for one allocation and one free", ("work", *chosen), rows)
 
-    names = ("vmmem", "tcmalloc")
+    names = [name for name in ("vmmem", BASELINE, "tcmalloc") if name in chosen]
     runs = {
         f"{name} {threads}": partial(
             nanoseconds, chosen[name], "churn", threads, 1000, 4 * KIB, 2**22
@@ -106,9 +107,33 @@ def calls(available: dict[str, Peer], targets: Targets) -> None:
     )
 
 
-def python_calls(targets: Targets) -> None:
-    scope = {"vmmem": vmmem, "np": np, "f32": np.dtype("float32"), "buffer": bytearray(MIB)}
-    scope["storage"] = vmmem.empty(MIB, "uint8").storage
+SETUP = """
+import numpy as np, vmmem
+f32, buffer, storage = np.dtype("float32"), bytearray(2**20), vmmem.empty(2**20, "uint8").storage
+"""
+TIME_ONE_CALL = """
+import statistics, sys, timeit
+print(statistics.median(timeit.repeat(sys.argv[1], number=20_000, repeat=21, globals=globals())))
+"""
+
+
+def python_calls_of_each_build(builds: dict[str, Build], statements: list[str]) -> None:
+    """A process can import only one vmmem, so each measurement takes a new process."""
+
+    def measure(build: Build, statement: str) -> float:
+        command = [build.python, "-P", "-c", SETUP + TIME_ONE_CALL, statement]
+        return float(subprocess.check_output(command)) / 20_000 * 1e9
+
+    rows = []
+    for statement in statements:
+        ns = medians({name: partial(measure, b, statement) for name, b in builds.items()}, 21)
+        rows.append([statement, *(f"{value:.1f}" for value in ns.values())])
+    table("From Python, by build: ns", ("call", *builds), rows)
+
+
+def python_calls(builds: dict[str, Build], targets: Targets) -> None:
+    scope: dict[str, object] = {}
+    exec(SETUP, scope)
     pairs = {
         "empty": ('vmmem.empty((64, 64), "float32")', "np.empty((64, 64), f32)"),
         "alloc_ndarray": (
@@ -130,6 +155,8 @@ def python_calls(targets: Targets) -> None:
     table("From Python: made and dropped", ("call", "ns"), [[s, f"{ns[s]:.0f}"] for s in ns])
     for work, (ours, numpy) in pairs.items():
         targets.at_most(f"{work}: time over NumPy's", ns[ours] / ns[numpy], 0.5)
+    if BASELINE in builds:
+        python_calls_of_each_build(builds, [ours for ours, _ in pairs.values()])
 
 
 IMPORT = """
@@ -141,15 +168,20 @@ assert os.listdir("/proc/self/task") == threads and "libcuda" not in open("/proc
 """
 
 
-def import_time(targets: Targets) -> None:
+def import_time(builds: dict[str, Build], targets: Targets) -> None:
     # An installed package has its bytecode; the first run writes it here.
     environment = os.environ | {
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPYCACHEPREFIX": str(peers.BUILD / "bench/bytecode"),
     }
-    command = [sys.executable, "-P", "-c", IMPORT]
-    times = [float(subprocess.check_output(command, env=environment)) for _ in range(22)]
-    targets.at_most("import vmmem: ms beyond NumPy's", statistics.median(times[1:]), 25)
+
+    def measure(build: Build) -> float:
+        return float(subprocess.check_output([build.python, "-P", "-c", IMPORT], env=environment))
+
+    runs = alternate({name: partial(measure, build) for name, build in builds.items()}, 22)
+    ms = {name: statistics.median(times[1:]) for name, times in runs.items()}
+    table("import vmmem", ("build", "ms beyond NumPy's"), [[n, f"{ms[n]:.1f}"] for n in ms])
+    targets.at_most("import vmmem: ms beyond NumPy's", ms["vmmem"], 25)
 
 
 def main() -> None:
@@ -157,17 +189,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
     parser.add_argument("--trace", type=Path, action="append", help="replay this file instead")
+    parser.add_argument(
+        "--baseline",
+        metavar="PYTHON",
+        help="also measure the vmmem that this interpreter imports, in turn with ours",
+    )
     args = parser.parse_args()
     wanted, targets = args.only or parts, Targets()
-    available = peers.available()
+    builds = {"vmmem": release_build()}
+    if args.baseline:
+        builds[BASELINE] = release_build(args.baseline)
+    available = peers.available(builds)
     if "traces" in wanted:
         traces(available, args.trace or MODEL_TRACES, targets)
     if "calls" in wanted:
         calls(available, targets)
     if "python" in wanted:
-        python_calls(targets)
+        python_calls(builds, targets)
     if "import" in wanted:
-        import_time(targets)
+        import_time(builds, targets)
     targets.show()
 
 

@@ -1,30 +1,41 @@
 """Replays the model traces on cuda:0, beside the driver's allocators, PyTorch's and CuPy's.
 
-Every allocator is called from Python, in a process of its own, on the legacy default stream.
+Every allocator is called from Python, in a process of its own, on the legacy default stream. Its
+first pass over a trace measures memory. Then the allocators take turns at timed passes.
 PyTorch and CuPy take part if CUDA builds of them are installed.
 """
 
 import argparse
+import contextlib
 import importlib
 import multiprocessing
-import statistics
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from builds import release_build
 from cuda.bindings import driver
 from model_traces import MODEL_TRACES, trace_name
-from report import alternate, table
+from report import medians, table
 
 import vmmem
 from vmmem import tracing
 
 Calls = tuple[Callable[[int], Any], Callable[[Any], object]]
 NAMES = ("vmmem", "cuMemAlloc", "cuMemAllocAsync", "PyTorch", "CuPy")
+ROUNDS = 3
+
+# cuMemAlloc asks the kernel for each block, and the longest trace has 46,740 of them. So that it
+# does not take most of the run, a timed pass stops after this long.
+SECONDS_FOR_A_PASS = 2
+
+
+class OutOfTimeError(Exception):
+    pass
 
 
 def checked(results: tuple[Any, ...]) -> Any:
@@ -38,7 +49,16 @@ def drop(_block: object) -> None:
     """For allocators whose blocks are freed with their last reference."""
 
 
+# ---- In an allocator's process ----
+
+load = cache(tracing.load)
+
+
+@cache
 def calls_of(name: str) -> Calls:
+    """Starts CUDA and the allocator's library, and returns its allocate and free."""
+    checked(driver.cuInit(0))
+    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(0))))
     if name == "vmmem":
         return lambda size: vmmem.empty(size, "uint8", "cuda:0"), drop
     if name == "cuMemAlloc":
@@ -53,67 +73,126 @@ def calls_of(name: str) -> Calls:
         )
     if name == "PyTorch":
         torch = importlib.import_module("torch")
+        torch.cuda.init()
         return partial(torch.empty, dtype=torch.uint8, device="cuda:0"), drop
     return partial(importlib.import_module("cupy").empty, dtype="uint8"), drop
 
 
-def replay(name: str, path: Path) -> tuple[float, float]:
-    """Returns the device memory taken over the peak live, and the second pass's us for a block."""
-    checked(driver.cuInit(0))
-    checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(0))))
-    trace, (allocate, free) = tracing.load(path), calls_of(name)
-    free_at_start = least_free = checked(driver.cuMemGetInfo())
+def memory_over_live(name: str, path: Path) -> float:
+    """The most device memory taken in one pass, over the trace's peak live bytes.
 
-    def allocate_and_measure(size: int, _alignment: int) -> Any:
-        nonlocal least_free
+    Asking the driver is slow, so it is asked only when the live bytes reach a new peak, which is
+    when cuMemAlloc holds the most, and at the end, which is when a pool does.
+    """
+    trace, (allocate, free) = load(path), calls_of(name)
+    free_bytes, live, peak = [checked(driver.cuMemGetInfo())], 0, 0
+
+    def allocate_and_measure(size: int, _alignment: int) -> tuple[Any, int]:
+        nonlocal live, peak
         block = allocate(max(size, 1))
-        least_free = min(least_free, checked(driver.cuMemGetInfo()))
-        return block
+        live += size
+        if live > peak:
+            peak = live
+            free_bytes.append(checked(driver.cuMemGetInfo()))
+        return block, size
 
-    tracing.play(trace, allocate_and_measure, free)
+    def free_and_count(held: tuple[Any, int]) -> None:
+        nonlocal live
+        free(held[0])
+        live -= held[1]
+
+    tracing.play(trace, allocate_and_measure, free_and_count)
+    free_bytes.append(checked(driver.cuMemGetInfo()))
+    return float(free_bytes[0] - min(free_bytes)) / peak
+
+
+def microseconds_for_a_block(name: str, path: Path) -> float:
+    trace, (allocate, free) = load(path), calls_of(name)
     checked(driver.cuCtxSynchronize())
-    start = time.perf_counter()
-    tracing.play(trace, lambda size, _: allocate(max(size, 1)), free)
+    start, blocks = time.perf_counter(), 0
+
+    def allocate_until_out_of_time(size: int, _alignment: int) -> Any:
+        nonlocal blocks
+        if blocks % 256 == 255 and time.perf_counter() - start > SECONDS_FOR_A_PASS:
+            raise OutOfTimeError
+        blocks += 1
+        return allocate(max(size, 1))
+
+    with contextlib.suppress(OutOfTimeError):
+        tracing.play(trace, allocate_until_out_of_time, free)
     checked(driver.cuCtxSynchronize())
-    microseconds = (time.perf_counter() - start) * 1e6 / len(trace)
-    return (free_at_start - least_free) / trace.peak_live_bytes, microseconds
+    return (time.perf_counter() - start) * 1e6 / blocks
 
 
-def replay_apart(name: str, path: Path) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(replay, name, path).result()
-
-
-def works(name: str) -> bool:
+def why_unusable(name: str) -> str:
+    """Nothing, if the allocator works. This is text, since not every exception can be pickled."""
     try:
-        replay_apart(name, min(MODEL_TRACES, key=lambda path: path.stat().st_size))
-    except (ImportError, RuntimeError, AssertionError) as error:
-        print(f"{name} is left out: {error}")
-        return False
-    return True
+        allocate, free = calls_of(name)
+        free(allocate(1))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+# ---- In the main process ----
+
+
+def new_process() -> Executor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def usable_allocators() -> list[str]:
+    names = []
+    for name in NAMES:
+        with new_process() as process:
+            reason = process.submit(why_unusable, name).result()
+        if not reason:
+            names.append(name)
+        elif name == "vmmem":
+            sys.exit(f"error: vmmem cannot allocate on cuda:0: {reason}")
+        else:
+            print(f"{name} is left out: {reason}")
+    return names
+
+
+def measure(path: Path, names: Sequence[str]) -> list[str]:
+    """One row. Only one process works at a time, because free memory is the whole device's."""
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(new_process()) for name in names}
+
+        def ask(function: Callable[[str, Path], float], name: str) -> float:
+            return processes[name].submit(function, name, path).result()
+
+        memory = {name: ask(memory_over_live, name) for name in names}
+        passes = {name: partial(ask, microseconds_for_a_block, name) for name in names}
+        times = medians(passes, ROUNDS)
+    return [trace_name(path), *(f"{memory[name]:.2f}, {times[name]:.1f}" for name in names)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dry-run", action="store_true", help="try each allocator, and time none")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="replay one short trace, and print no figures"
+    )
     args = parser.parse_args()
+    if not args.dry_run:
+        release_build()
     if not vmmem.cuda_device_count():
         sys.exit("error: there is no CUDA device")
     card = checked(driver.cuDeviceGetName(100, 0)).split(b"\0")[0].decode()
     if card.startswith("Simulated") and not args.dry_run:
         sys.exit("error: the simulated driver's timings would mean nothing")
-    names = [name for name in NAMES if works(name)]
-    print(f"{card}: ran {', '.join(names)}")
-    if args.dry_run:
-        return
+    names = usable_allocators()
 
-    rows = []
-    for path in MODEL_TRACES:
-        samples = alternate({name: partial(replay_apart, name, path) for name in names}, 3)
-        cells = [map(statistics.median, zip(*runs, strict=True)) for runs in samples.values()]
-        rows.append([trace_name(path), *("{:.2f}, {:.1f}".format(*cell) for cell in cells)])
-    title = "Device memory taken / peak live; second pass's us for each block"
-    table(title, ("trace", *names), rows)
+    shortest, rows = min(MODEL_TRACES, key=lambda path: path.stat().st_size), []
+    try:
+        for path in [shortest] if args.dry_run else MODEL_TRACES:
+            rows.append(measure(path, names))
+            print(f"{card}: ran {', '.join(names)} on {trace_name(path)}", flush=True)
+    finally:  # an interrupted run still shows the traces that it finished
+        if not args.dry_run:
+            title = "Device memory taken / peak live; us to allocate and free a block, once warm"
+            table(title, ("trace", *names), rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures real hosts with and without vmmem under them. Run it on an idle machine."""
+"""Measures host libraries with and without vmmem under them. Run it on an idle machine."""
 
 import argparse
 import contextlib
@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from builds import release_build
 from report import Targets, alternate, table
 
 from vmmem.sizes import format_size
@@ -123,9 +124,11 @@ def main() -> None:
     parts |= {"tvm": tvm, "numpy": numpy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
-    targets = Targets()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # one core may be busier than another
-    for work in parser.parse_args().only or parts:
+    args, targets = parser.parse_args(), Targets()
+    release_build()
+    # Every allocator runs on the same core, since one core may be busier than another.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for work in args.only or parts:
         parts[work](work, targets)
     targets.show()
 

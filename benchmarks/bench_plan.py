@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from builds import release_build
 from model_traces import MODEL_TRACES, PLAN_TRACES, trace_name
 from report import Targets, medians, table
 
@@ -31,7 +32,7 @@ def seconds_for(work: Callable[[], object]) -> float:
 
 
 def measure(path: Path, capacity: int | None, alignment: int) -> tuple[list[str], float, float]:
-    """A row, the size over its goal, and the seconds, with reading and checking."""
+    """A table row, the plan's size over the capacity or lower bound, and the seconds for a call."""
     work = partial(plan, path, capacity, 30, alignment=alignment)
     result, first = work(), plan(path, 2**60, alignment=alignment)
     seconds = statistics.median(seconds_for(work) for _ in range(ROUNDS))
@@ -132,7 +133,9 @@ def main() -> None:
         "--instances", type=Path, metavar="FOLDER", help="of NAME.CAPACITY.csv files"
     )
     args, targets = parser.parse_args(), Targets()
-    long_trace(targets)  # first, because a child's peak RSS starts from its parent's
+    release_build()
+    # This comes first, while our RSS is low: a child process inherits its parent's peak RSS.
+    long_trace(targets)
     models(targets)
     instances(args.instances, targets)
     recording()

@@ -1,4 +1,4 @@
-"""One host under one allocator, for bench_hosts.py.
+"""Runs one host library with one allocator, for bench_hosts.py.
 
 Usage: host_workloads.py WORK ALLOCATOR. For each line of input, it does the work once and prints
 the seconds taken, the peak growth of RSS so far, and a checksum of the results.
@@ -41,7 +41,7 @@ def image_batches() -> list[Any]:
     return [random.random((n, 3, side, side), np.float32) for n, side in [(1, 32), *shapes]]
 
 
-def over(inputs: list[Any], infer: Callable[[Any], Any]) -> Pass:
+def pass_over(inputs: list[Any], infer: Callable[[Any], Any]) -> Pass:
     infer(inputs[0])  # the smallest, to bring in the weights and the code
     return lambda _: map(infer, inputs[1:])
 
@@ -56,7 +56,7 @@ def pytorch(name: str, batches: Callable[[], list[Any]], allocator: str) -> Pass
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModel.from_pretrained(name).eval()
-    return over(batches(), lambda batch: model(torch.from_numpy(batch)).pooler_output.numpy())
+    return pass_over(batches(), lambda batch: model(torch.from_numpy(batch)).pooler_output.numpy())
 
 
 def onnx_runtime(allocator: str) -> Pass:
@@ -73,7 +73,7 @@ def onnx_runtime(allocator: str) -> Pass:
         masks = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return session.run(None, {"input_ids": ids, **masks})[0][:, 0]
 
-    return over(token_batches(), infer)
+    return pass_over(token_batches(), infer)
 
 
 def relax_function(allocator: str) -> Pass:
@@ -93,7 +93,7 @@ def relax_function(allocator: str) -> Pass:
     rows = np.from_dlpack(vmmem.array(random.random((2560, 256), np.float32)))
     counts = [1, *random.choice(np.arange(2, len(rows)), 1000, replace=False)]
     inputs = [tvm.runtime.from_dlpack(rows[:count]) for count in counts]
-    return over(inputs, lambda batch: np.from_dlpack(main(batch))[-1].copy())
+    return pass_over(inputs, lambda batch: np.from_dlpack(main(batch))[-1].copy())
 
 
 def numpy_expression(allocator: str) -> Pass:
@@ -126,8 +126,8 @@ def status_bytes(field: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
-def settle(allocator: str) -> int:
-    """Give back what loading left idle, which would hide growth, and return the RSS."""
+def baseline_rss(allocator: str) -> int:
+    """Release the memory that loading left idle, since reusing it hides growth. Returns the RSS."""
     process = ctypes.CDLL(None)
     if hasattr(process, "MallocExtension_ReleaseFreeMemory") != (allocator == "tcmalloc"):
         raise RuntimeError(f"{allocator} was asked for, but is not what serves malloc")
@@ -142,7 +142,8 @@ def settle(allocator: str) -> int:
 def main() -> None:
     work, allocator = sys.argv[1:]
     one_pass = WORKLOADS[work](allocator)
-    pool, baseline = vmmem.MemoryManager().get_or_create_allocator("cpu"), settle(allocator)
+    pool = vmmem.MemoryManager().get_or_create_allocator("cpu")
+    baseline = baseline_rss(allocator)
     for line in sys.stdin:
         checksum, allocs, start = 0, pool.stats().allocs, time.perf_counter()
         for result in one_pass(int(line)):

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import vmmem
+from builds import Build
 
 SOURCE = Path(__file__).with_name("workloads.c")
 BUILD = Path(__file__).parent.parent / "build"
@@ -21,7 +21,7 @@ TUNED_JEMALLOC = "oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:a
 class Peer:
     name: str
     library: str
-    """Part of the file name of the library that must turn out to serve the calls."""
+    """Part of the path of the library. Each run checks that this library served its calls."""
     flags: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class Peer:
             [self.program, *map(str, arguments)], input=data, env=os.environ | self.environment
         )
         result = json.loads(output)
-        library = Path(result.pop("library")).name
+        library = result.pop("library")
         if self.library not in library:
             raise RuntimeError(f"{self.name} was asked for, but {library} served the calls")
         return dict(result)
@@ -53,12 +53,16 @@ def _link(path: str) -> tuple[str, ...]:
     return path, f"-Wl,-rpath,{Path(path).parent}"
 
 
-def available() -> dict[str, Peer]:
+def _vmmem(name: str, build: Build) -> Peer:
+    flags = ("-DUSE_VMMEM", f"-I{build.include_dir}", *_link(build.library))
+    return Peer(name, build.library, flags)
+
+
+def available(builds: dict[str, Build]) -> dict[str, Peer]:
     mimalloc = os.environ.get("MIMALLOC", str(BUILD / "mimalloc/lib/libmimalloc.so.3"))
     tcmalloc = "-l:libtcmalloc_minimal.so.4"
-    ours = ("-DUSE_VMMEM", f"-I{vmmem.include_dir()}", *_link(vmmem.library_path()))
     peers = [
-        Peer("vmmem", "libvmmem", ours),
+        *(_vmmem(name, build) for name, build in builds.items()),
         Peer("tcmalloc", "libtcmalloc", (tcmalloc,)),
         Peer("tcmalloc unaligned", "libtcmalloc", ("-DUSE_UNALIGNED_MALLOC", tcmalloc)),
         Peer("mimalloc 3", "libmimalloc.so.3", ("-DUSE_MIMALLOC", *_link(mimalloc))),

@@ -1,4 +1,4 @@
-"""Alternating measurements, and the tables and verdicts made from them."""
+"""Takes measurements in turn, and prints tables of them and of the targets."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def alternate(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Take turns, so that a noisy spell of the machine falls on all alike."""
+    """Take turns, so that a period of noise on the machine slows every contender equally."""
     samples: dict[str, list[T]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():

@@ -41,7 +41,8 @@ static inline void *allocate(size_t size) {
     return ptr;
 }
 
-/* The workload's own tables come from no allocator, and are resident from the start. */
+/* The workload's own tables bypass the allocator and are resident from the start, so that they add
+ * nothing to the measured growth. */
 static void *table(size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
@@ -152,9 +153,9 @@ static void *churn(void *argument) {
         job->started = now_ns();
         for (size_t round = 0; round < rounds; round++) {
             uint64_t bits = next_random(&random);
-            void **victim = &blocks[(bits >> 32) * count >> 32];
-            RELEASE(*victim);
-            *victim = allocate(sizes[bits % SIZES]);
+            void **chosen = &blocks[(bits >> 32) * count >> 32];
+            RELEASE(*chosen);
+            *chosen = allocate(sizes[bits % SIZES]);
         }
         job->finished = now_ns();
     }
