@@ -1,4 +1,4 @@
-"""NVIDIA's own bindings, as an independent witness of what is on a device."""
+"""Reads and writes device memory through NVIDIA's own bindings, to check vmmem independently."""
 
 import contextlib
 

@@ -14,7 +14,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _no_stray_driver_calls(no_gc):
-    """Collecting an earlier test's streams and arrays would show in this one's counts."""
+    """Garbage collection is off: freeing an earlier test's arrays would add to our call counts."""
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""PyTorch and CuPy on a GPU, each case in a new process. A missing host is a failure."""
+"""PyTorch and CuPy on a GPU, each case in a new process. If either is missing, its cases fail."""
 
 import pytest
 import simulator

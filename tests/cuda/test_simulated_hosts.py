@@ -27,28 +27,28 @@ def as_array(ptr, nbytes):
 
 def test_pytorch_s_pluggable_allocator(torch, simulated, gpu_pool, streams, manager):
     gpu_pool.limit = 16 * MIB
-    hook, (home, other) = vmmem.integrations.torch.install(gpu_pool), streams
+    hook, (first, other) = vmmem.integrations.torch.install(gpu_pool), streams
     nothing = [torch.empty(0, device="cuda:0") for _ in range(2)]
     assert len({None, *(tensor.data_ptr() for tensor in nothing)}) == 3
     elsewhere = torch.empty(5, device="cuda:1")
     assert manager.get_allocator("cuda:1").owns(elsewhere.data_ptr())
 
-    with on_stream(torch, home):
+    with on_stream(torch, first):
         busy = torch.empty(4 * MIB, device="cuda:0")
         busy.record_stream(torch.cuda.ExternalStream(other.handle))
         witness.queue_fill(as_array(busy.data_ptr(), 4 * MIB), 1, other)
         del busy
         tensor = torch.empty(4 * MIB, device="cuda:0")
-    witness.queue_fill(as_array(tensor.data_ptr(), 4 * MIB), 2, home)
-    home.synchronize()
+    witness.queue_fill(as_array(tensor.data_ptr(), 4 * MIB), 2, first)
+    first.synchronize()
     witness.synchronize()
     assert (witness.peek(as_array(tensor.data_ptr(), 4 * MIB)) == 2).all()
 
     with pytest.raises(torch.OutOfMemoryError, match="out of memory on cuda:0"):
         torch.empty(15 * MIB, device="cuda:0")
     with (
-        witness.capturing(home),
-        on_stream(torch, home),
+        witness.capturing(first),
+        on_stream(torch, first),
         pytest.raises(RuntimeError, match="captur"),
     ):
         torch.empty(1, device="cuda:0")
@@ -122,7 +122,7 @@ def test_borrowed_pinned_memory_goes_back_only_after_its_copies(simulated, strea
 
 @pytest.fixture
 def cupy(monkeypatch):
-    """The real CuPy, but for the calls into the CUDA runtime, which needs a real driver."""
+    """The real CuPy, with its calls into the CUDA runtime replaced: that needs a real driver."""
     cupy = importlib.import_module("cupy")
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)

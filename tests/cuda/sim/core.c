@@ -62,7 +62,7 @@ static bool is_named(const char *call, const char *name) {
 CUcontext current_context(void) { return depth ? stack[depth - 1] : NULL; }
 
 CUresult begin_call(const char *name, int kind) {
-    /* Before the lock, which a thread that the child lacks may have held. */
+    /* Checked before locking: in a forked child, the lock may be held by a thread that is gone. */
     if (initialised_in && initialised_in != getpid())
         pthread_mutex_init(&lock, NULL);
     pthread_mutex_lock(&lock);
@@ -91,8 +91,8 @@ void end_call(CUresult *unused) {
 
 /* ---- Controls ---- */
 
-/* From the nth call of that name on, `times` calls give `result`. Returns how many of the failures
- * set before did not happen. */
+/* From the nth call of that name on, `times` calls give `result`. Returns how many failures of the
+ * previous setting were left unused. */
 long cuSimFail(const char *name, long nth, long times, CUresult result) {
     long unspent = fault.times;
     snprintf(fault.name, sizeof fault.name, "%s", name);

@@ -1,5 +1,5 @@
-/* Device memory, pinned memory and the virtual memory calls. A device address is inaccessible to
- * the host; its bytes are kept elsewhere, scrambled so that untouched memory reads as dirty. */
+/* Device memory, pinned memory and the virtual memory calls. The CPU cannot access a device
+ * address. Its bytes are kept elsewhere, encoded so that memory never written reads as 0xCD. */
 #include <sys/mman.h>
 
 #include "sim.h"
@@ -144,7 +144,7 @@ static CUresult create_physical(CUcontext context, size_t size, struct physical 
     return CUDA_SUCCESS;
 }
 
-/* The record stays, so that a stale handle is noticed. */
+/* The record is never freed, so that a later use of its handle can be detected. */
 static void unref_physical(struct physical *physical) {
     if (--physical->references)
         return;

@@ -40,7 +40,8 @@ enum call_kind {
 CUresult begin_call(const char *name, int kind);
 void end_call(CUresult *unused);
 
-/* Opens every entry point: takes the lock until the function returns, counts, and may fail. */
+/* The first line of every entry point. It holds the lock until the function returns, counts the
+ * call, and returns early if the call must fail. */
 #define CALL(kind)                                                                                 \
     __attribute__((cleanup(end_call))) CUresult admission = begin_call(__func__, kind);            \
     if (admission != CUDA_SUCCESS)                                                                 \

@@ -1,10 +1,10 @@
 /* Streams, events and capture. Work runs only when something waits for it, and then only the work
- * that must, so that whatever was not ordered runs in the worst order. */
+ * that this wait depends on. Work that the program forgot to wait for therefore runs too late. */
 #include "sim.h"
 
 enum { MAX_STREAMS = 1 << 14, MAX_EVENTS = 1 << 18 };
 
-/* Outlives its handle, as a destroyed stream's work does. */
+/* Kept after its handle is destroyed, because the stream's queued work must still run. */
 struct stream {
     CUcontext context;
     unsigned long long id;
@@ -19,13 +19,14 @@ struct stream {
     const void *capturing_thread;
 };
 
-/* Handles are slots in these tables. The lowest free one is reused, and a dead one is noticed. */
+/* Handles are slots in these tables. The lowest free one is reused, and using a destroyed one is
+ * a violation. */
 static struct CUstream_st {
     struct stream *stream;
 } stream_slots[MAX_STREAMS];
 
 static struct CUevent_st {
-    CUcontext context; /* NULL while dead */
+    CUcontext context; /* NULL once destroyed */
     struct stream *stream;
     uint64_t count;
     unsigned polls;
@@ -126,7 +127,7 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
     return CUDA_SUCCESS;
 }
 
-/* Captured work is dropped: the graph is only a token. */
+/* Captured work is dropped: the graph is a dummy handle that cannot be launched. */
 CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
     CALL(NEEDS_INIT);
     struct stream *stream, **link = &capturing_streams;
@@ -206,7 +207,7 @@ static void run_until(struct stream *stream, uint64_t count) {
     }
 }
 
-/* Passes over waits that are already satisfied, which take no time. */
+/* Skips the waits that are already satisfied, since they take no time. */
 static bool has_reached(struct stream *stream, uint64_t count) {
     while (stream->done < count && !stream->first->run &&
            has_reached(stream->first->awaited, stream->first->count))
@@ -214,7 +215,7 @@ static bool has_reached(struct stream *stream, uint64_t count) {
     return stream->done >= count;
 }
 
-/* Work does end for a program that spins on it. */
+/* After enough queries the work runs, so that a program that polls does not spin for ever. */
 static CUresult query(struct stream *stream, uint64_t count, unsigned *polls) {
     if (!has_reached(stream, count) && ++*polls < settings.polls)
         return CUDA_ERROR_NOT_READY;
