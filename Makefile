@@ -1,57 +1,77 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs, in .venv. docs/development.rst describes them.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
-export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(wildcard vmmem/native/*/*.[ch]*) vmmem/native/exports.map vmmem/native/layers.txt CMakeLists.txt
 C_SOURCES := $(shell find vmmem tests examples benchmarks -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: demo test test-peers test-sanitizers test-numpy test-wheel soak fuzz test-gpu cuda-sim
-.PHONY: build lint format docs bench bench-hosts bench-plan bench-gpu clean
-.DELETE_ON_ERROR:
+# Only the files that hold CUDA tests are collected, because the others import more packages.
+GPU_TESTS = -m 'cuda and not sim' tests/cuda \
+	$(shell grep -rl --include='test_*.py' --exclude-dir=cuda 'mark\.cuda' tests)
 
-demo: build
+# .venv holds one build of vmmem at a time, and a recipe begins by asking for the one that it needs.
+# A prerequisite would not do: make considers it once, so `make build test bench` would not switch back.
+USE_RELEASE = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-OFF
+USE_ASSERTIONS = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-ON
+
+.PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-wheel soak fuzz test-gpu
+.PHONY: cuda-sim build lint format docs bench bench-hosts bench-plan bench-gpu clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+demo:
+	$(USE_RELEASE)
 	$(BIN)/python examples/gpt2.py
 
-test: build $(VENV)/has-test
+build:
+	$(USE_RELEASE)
+
+test: $(VENV)/has-test
+	$(USE_ASSERTIONS)
 	$(PYTEST)
 
-test-peers: build $(VENV)/has-test $(VENV)/has-peers
+test-peers: $(VENV)/has-test $(VENV)/has-peers
+	$(USE_ASSERTIONS)
 	$(PYTEST) -m peers
 
-test-sanitizers: build $(VENV)/has-test
+test-sanitizers: $(VENV)/has-test
+	$(USE_ASSERTIONS)
 	$(PYTEST) -m sanitizers
 	$(BIN)/python tests/run_elsewhere.py asan
 
-test-numpy: build $(VENV)/has-test
+test-toolchains: $(VENV)/has-test
+	$(USE_ASSERTIONS)
+	$(PYTEST) --dist loadgroup -m toolchains
+
+test-numpy: $(VENV)/has-test
+	$(USE_ASSERTIONS)
 	$(BIN)/python tests/run_elsewhere.py numpy
 
-test-wheel: build $(VENV)/has-test
-	$(BIN)/python tests/run_elsewhere.py wheel
+test-wheel: $(VENV)/has-pip
+	$(BIN)/python tests/run_elsewhere.py wheel $(ARGS)
 
-soak: build $(VENV)/has-test
+soak: $(VENV)/has-test
+	$(USE_ASSERTIONS)
 	mkdir -p build
 	cd tests && ../$(BIN)/python -c 'import support; support.compile_c("stress.c", "../build/stress")'
 	build/stress soak 100000000
 
 FUZZ_SECONDS ?= 120
-fuzz: build $(VENV)/has-fuzz
+fuzz: $(VENV)/has-fuzz
+	$(USE_ASSERTIONS)
 	for target in dtype device dlpack csv; do \
 		mkdir -p build/fuzz/$$target && \
 		PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_targets.py $$target build/fuzz/$$target -max_len=40 \
 			-max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ || exit; \
 	done
 
-test-gpu: build $(VENV)/has-test $(VENV)/has-gpu $(VENV)/has-hosts
-	VMMEM_TEST_GPU=1 $(BIN)/python -m pytest -m 'cuda and not sim'
-
 cuda-sim: $(VENV)/has-cuda
 	$(BIN)/python tests/simulator.py
 
-lint: build $(VENV)/has-lint
+lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -62,29 +82,54 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(C_SOURCES)
 
-docs: build cuda-sim $(VENV)/has-docs
+docs: cuda-sim $(VENV)/has-docs
+	$(USE_ASSERTIONS)
 	$(BIN)/sphinx-build -q -E -W --keep-going -b html docs build/docs/html
 	LD_LIBRARY_PATH=$(CURDIR)/build/cuda-sim:$$LD_LIBRARY_PATH \
 		$(BIN)/sphinx-build -E -W --keep-going -b doctest docs build/docs/doctest
 
-bench: build $(VENV)/has-bench
+bench: $(VENV)/has-bench
+	$(USE_RELEASE)
 	@test -n "$$MIMALLOC" || test -d build/mimalloc || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix $(CURDIR)/build/mimalloc --channel conda-forge 'mimalloc=3'
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-bench-hosts: build $(VENV)/has-bench
+bench-hosts: $(VENV)/has-bench
+	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_hosts.py $(ARGS)
 
-bench-plan: build
+bench-plan:
+	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_plan.py $(ARGS)
-
-bench-gpu: build $(VENV)/has-cuda
-	$(BIN)/python benchmarks/bench_gpu.py
-
-build: $(VENV)/has-vmmem
 
 clean:
 	rm -rf $(VENV) build
+
+ifeq ($(filter-out 0,$(OFFLINE)),)
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+test-gpu: $(VENV)/has-test $(VENV)/has-gpu $(VENV)/has-torch
+	$(USE_ASSERTIONS)
+	VMMEM_TEST_GPU=1 $(BIN)/python -m pytest $(GPU_TESTS) $(ARGS)
+
+bench-gpu: $(VENV)/has-cuda
+	$(USE_RELEASE)
+	$(BIN)/python benchmarks/bench_gpu.py $(ARGS)
+
+else # With OFFLINE=1 there is no .venv: $(PYTHON) runs with the packages that it already has.
+
+ifneq ($(filter-out test-gpu bench-gpu clean,$(or $(MAKECMDGOALS),demo)),)
+$(error OFFLINE=1 works only with test-gpu and bench-gpu; the other targets download packages)
+endif
+
+test-gpu:
+	$(PYTHON) -B tests/run_offline.py test $(GPU_TESTS) $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -B tests/run_offline.py bench $(ARGS)
+
+endif
 
 # Dependency groups need pip 25.1.
 $(VENV)/has-pip:
@@ -93,8 +138,11 @@ $(VENV)/has-pip:
 	touch $@
 
 # An editable install lists the Python files, so a new one also needs a reinstall.
-$(VENV)/has-vmmem: $(VENV)/has-pip pyproject.toml $(NATIVE) $(shell find vmmem -type d ! -name __pycache__)
-	$(PIP) install --editable .
+$(VENV)/built-with-assertions-%: $(VENV)/has-pip pyproject.toml $(NATIVE) \
+		$(shell find vmmem -type d ! -name __pycache__)
+	@echo "Building vmmem, with assertions $*"
+	rm -f $(VENV)/built-with-assertions-*
+	VMMEM_ASSERTIONS=$* $(PIP) install --editable .
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-pip pyproject.toml

@@ -1,10 +1,13 @@
 import gc
 import importlib
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 import simulator
+from builds import has_assertions
 
 import vmmem
 
@@ -20,7 +23,11 @@ def pytest_configure():
 
 
 def pytest_report_header():
-    return f"CUDA: {'the real' if simulator.ON_GPU else 'the simulated'} driver"
+    library = vmmem.library_path()
+    return [
+        f"vmmem: {library}, with assertions {'on' if has_assertions(library) else 'off'}",
+        f"cuda:0: {simulator.device_name() if simulator.ON_GPU else 'the simulated driver'}",
+    ]
 
 
 def pytest_runtest_setup(item):
@@ -32,6 +39,15 @@ def pytest_runtest_setup(item):
 def _no_cuda_violations():
     yield
     assert simulator.take_violations() == 0
+
+
+@pytest.fixture(autouse=True)
+def _the_gil_stays_off():
+    """Free-threaded Python turns the GIL on when it imports an extension that has not declared
+    itself safe without it. The tests would then pass, and prove nothing about free threading."""
+    yield
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert not sys._is_gil_enabled(), "an imported extension has turned the GIL on"
 
 
 def checked(allocator):

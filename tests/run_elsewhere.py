@@ -1,10 +1,13 @@
-"""Runs tests in other settings than the editable build.
+"""Runs tests against other builds and environments than the editable install in .venv.
 
 asan    the extension and the library, under AddressSanitizer and UBSan
-wheel   one built wheel, on each supported Python, and with the oldest NumPy that is declared
+wheel   built wheels, on the Pythons that are named, or on all that are supported. One release
+        wheel serves those with a GIL, and the first of them gets the oldest NumPy that vmmem
+        allows. Free-threaded Python gets a wheel of its own, with assertions on
 numpy   NumPy's own tests of multiarray, with and without vmmem's handler
 """
 
+import functools
 import os
 import platform
 import re
@@ -18,23 +21,22 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parent.parent.resolve()
 WORK = ROOT / "build/elsewhere"
-PYTHONS = ("3.11", "3.12", "3.13")
+PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.14t")
 
 # These build or drive native programs, and so do not depend on the Python or the extension.
 NATIVE = [
     "release/test_packaging.py",
+    "release/test_make_targets.py",
     "native/test_faults.py",
     "allocators/test_concurrency.py",
     "cuda/test_native.py",
 ]
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
 NOT_UNDER_ASAN = [
-    *(
-        "allocators/test_environments.py",
-        "native/test_c_api.py",
-        "allocators/test_debug_mode.py",
-        "examples/test_gpt2.py",
-    ),
+    "allocators/test_environments.py",
+    "native/test_c_api.py",
+    "allocators/test_debug_mode.py",
+    "examples/test_gpt2.py",
     "allocators/test_field_reports.py::test_a_refusal_by_the_backend_is_survived",
     "allocators/test_field_reports.py::test_repeated_expressions_stop_faulting",
     "allocators/test_pool.py::test_a_warm_pool_takes_nothing_from_the_system",
@@ -42,6 +44,7 @@ NOT_UNDER_ASAN = [
     "cuda/test_random.py::test_the_random_test_fails_if_the_pool_ignores_its_events",
     "cuda/test_simulator.py::test_a_whole_process_fails",
 ]
+# These run on free-threaded Python, but are not repeated for each Python that has a GIL.
 SLOW = [
     "planning/test_planning.py",
     "allocators/test_model.py",
@@ -59,9 +62,14 @@ def output(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
-def build_wheel(folder, *settings):
+def pip(python, *arguments, **options):
+    call(sys.executable, "-m", "pip", "--python", python, "-q", *arguments, cwd=ROOT, **options)
+
+
+def build_wheel(folder, *settings, assertions, python=sys.executable):
     shutil.rmtree(folder, ignore_errors=True)
-    call(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, *settings, ROOT)
+    env = os.environ | {"VMMEM_ASSERTIONS": "ON" if assertions else "OFF"}
+    pip(python, "wheel", "--no-deps", "-w", folder, *settings, ROOT, env=env)
     return next(folder.glob("vmmem-*.whl"))
 
 
@@ -70,35 +78,20 @@ def new_environment(python, folder):
     return folder / "bin/python"
 
 
-def install(python, *arguments):
-    call(sys.executable, "-m", "pip", "--python", python, "install", "-q", *arguments, cwd=ROOT)
-
-
 def run_tests(*python, left_out, env=None):
     skips = [f"--deselect=tests/{name}" for name in left_out]
-    call(
-        *python,
-        "-P",
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        "2",
-        *skips,
-        cwd=ROOT,
-        env=os.environ | (env or {}),
-    )
+    call(*python, "-P", "-m", "pytest", "-q", "-n2", *skips, cwd=ROOT, env=os.environ | (env or {}))
 
 
 def asan():
     settings = "-Ccmake.define.VMMEM_SANITIZE=address,undefined", "-Cinstall.strip=false"
-    wheel = build_wheel(WORK / "asan-wheel", *settings)
+    wheel = build_wheel(WORK / "asan-wheel", *settings, assertions=True)
     python = new_environment(sys.executable, WORK / "asan")
-    install(python, "--no-deps", wheel)
-    # Borrows this environment's packages, but not the hook of its editable install.
+    pip(python, "install", "--no-deps", wheel)
+    # A path in a .pth file adds this environment's packages, without its editable install of vmmem.
     (site,) = (WORK / "asan").glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    # ASan must find C++'s throw at start-up, though Python itself is C.
+    # ASan wraps C++'s throw, which it looks up at start-up. Python does not load libstdc++ itself.
     runtimes = [output("cc", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     env = {
         "LD_PRELOAD": " ".join(runtimes),
@@ -109,29 +102,43 @@ def asan():
     run_tests(*command, left_out=NATIVE + NOT_UNDER_ASAN, env=env)
 
 
+def version_of(python):
+    """Such as "3.14", or "3.14t" if it is free-threaded."""
+    return output(python, "-c", "import sys; print('%d.%d' % sys.version_info[:2] + sys.abiflags)")
+
+
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    conda = WORK / f"python-{version}"
-    candidates = [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]
+    conda, number = WORK / f"python-{version}", version.removesuffix("t")
+    candidates = [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{number}.*/bin/python")]
     for candidate in filter(None, [*candidates, *conda.glob("bin/python")]):
-        if output(candidate, "--version").startswith(f"Python {version}."):
+        if version_of(candidate) == version:
             return candidate
     if not shutil.which("micromamba"):
         sys.exit(f"error: install python{version}, or micromamba to fetch it")
-    call("micromamba", "create", "-qy", "-p", conda, "-c", "conda-forge", f"python={version}")
+    package = f"python={number}" if version == number else f"python-freethreading={number}"
+    call("micromamba", "create", "-qy", "-p", conda, "-c", "conda-forge", package)
+    if (fetched := version_of(conda / "bin/python")) != version:
+        sys.exit(f"error: conda-forge's {package} is Python {fetched}, not {version}")
     return conda / "bin/python"
 
 
-def wheel():
+def wheel(*versions):
     (declared,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = re.sub(">=", "==", declared)
-    built = build_wheel(WORK / "wheel")
-    for version in PYTHONS:
+    stable_abi_wheel = functools.cache(lambda: build_wheel(WORK / "wheel", assertions=False))
+    for version in versions or PYTHONS:
         requirement = oldest if version == PYTHONS[0] else declared
         print(f"Python {version}, {requirement}", flush=True)
         python = new_environment(find_python(version), WORK / version)
-        install(python, built, requirement, "--group", "test")
-        run_tests(python, left_out=NATIVE + SLOW)
+        if version.endswith("t"):
+            built = build_wheel(WORK / f"wheel-{version}", assertions=True, python=python)
+            left_out = NATIVE
+        else:
+            built, left_out = stable_abi_wheel(), NATIVE + SLOW
+        # Building a dependency from source would take minutes, and sometimes a Rust compiler.
+        pip(python, "install", "--only-binary=:all:", built, requirement, "--group", "test")
+        run_tests(python, left_out=left_out)
 
 
 def outcomes_of_numpy_s_tests(name, *launcher):
@@ -169,4 +176,4 @@ def numpy():
 
 
 if __name__ == "__main__":
-    {"asan": asan, "wheel": wheel, "numpy": numpy}[sys.argv[1]]()
+    {"asan": asan, "wheel": wheel, "numpy": numpy}[sys.argv[1]](*sys.argv[2:])

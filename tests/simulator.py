@@ -24,14 +24,21 @@ def cuda_include_dir():
     return Path(next(file for file in files if file.name == "cuda.h").locate()).parent
 
 
-def build():
+def build(target=LIBRARY, compiler=None):
     newest = max(source.stat().st_mtime for source in SOURCES.iterdir())
-    if LIBRARY.exists() and LIBRARY.stat().st_mtime >= newest:
+    if target.exists() and target.stat().st_mtime >= newest:
         return
-    LIBRARY.parent.mkdir(parents=True, exist_ok=True)
-    command = [os.environ.get("CC", "cc"), "-O3", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE"]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    command = [
+        compiler or os.environ.get("CC", "cc"),
+        "-O3",
+        "-g",
+        "-Wall",
+        "-Wextra",
+        "-D_GNU_SOURCE",
+    ]
     command += ["-Werror"] if os.environ.get("VMMEM_WERROR") == "ON" else []
-    command += ["-shared", "-fPIC", "-pthread", "-isystem", cuda_include_dir(), "-o", LIBRARY]
+    command += ["-shared", "-fPIC", "-pthread", "-isystem", cuda_include_dir(), "-o", target]
     command += [f"-Wl,-soname,libcuda.so.1,-Bsymbolic,--version-script={SOURCES}/exports.map"]
     subprocess.run([*command, *SOURCES.glob("*.c")], check=True)
 
@@ -52,12 +59,19 @@ def library():
     return loaded
 
 
+def device_name():
+    """The name of cuda:0, from whichever driver is loaded, real or simulated."""
+    name = ctypes.create_string_buffer(100)
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetName(name, len(name), 0)
+    return name.value.decode()
+
+
 def take_violations():
     return 0 if ON_GPU else library().cuSimTakeViolations()
 
 
 def live():
-    """The driver's resources, but for events, of which vmmem keeps a few spare."""
+    """Counts the driver's resources. Events are left out, because vmmem keeps a few for reuse."""
     return {name: library().cuSimLive(index) for index, name in enumerate(RESOURCES)}
 
 
@@ -71,7 +85,7 @@ def _call_totals():
 
 @contextlib.contextmanager
 def counting_calls():
-    """Gives a Counter, which is filled in when the block ends."""
+    """Yields a Counter of driver calls, which is filled in when the `with` statement ends."""
     before, calls = _call_totals(), collections.Counter()
     yield calls
     calls.update(_call_totals() - before)
@@ -79,7 +93,7 @@ def counting_calls():
 
 @contextlib.contextmanager
 def failing(name="", nth=1, times=1, result=UNKNOWN):
-    """Gives a list, to which is added whether any call did fail."""
+    """Makes driver calls fail. Yields a list that ends up as [True] if one did, else [False]."""
     library().cuSimFail(name.encode(), nth, times, result)
     happened = []
     try:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -29,17 +30,17 @@ def bytes_at(address, nbytes):
 
 def write(device, address, values):
     if device.type == vmmem.cuda().type:
-        _borrowed(device, address, len(values)).copyfrom(values)
+        _array_at(device, address, len(values)).copyfrom(values)
     else:
         bytes_at(address, len(values))[:] = values
 
 
 def read(device, address, nbytes):
     on_gpu = device.type == vmmem.cuda().type
-    return _borrowed(device, address, nbytes).numpy() if on_gpu else bytes_at(address, nbytes)
+    return _array_at(device, address, nbytes).numpy() if on_gpu else bytes_at(address, nbytes)
 
 
-def _borrowed(device, address, nbytes):
+def _array_at(device, address, nbytes):
     return vmmem.Storage.from_pointer(address, nbytes, device).alloc_ndarray(0, nbytes, "uint8")
 
 
@@ -73,7 +74,7 @@ class MallocBackend:
 
 
 class EventfulBackend(MallocBackend):
-    """Its events are reached unless their stream is in `busy`, and waiting finishes the stream."""
+    """An event is complete unless its stream is in `busy`. Waiting for it takes the stream out."""
 
     def __init__(self):
         super().__init__()
@@ -120,7 +121,7 @@ def flags_at(address):
 
 
 def too_hard_to_plan():
-    """Buffers that pack far from their lower bound, with too many ways of stacking to rule out."""
+    """Buffers whose best plan is far above their lower bound, and too many to search in full."""
     sizes = np.random.default_rng(0).integers(1, 200, 400).tolist()
     return [
         vmmem.lifetimes.Lifetime(index, index // 20, index // 20 + 5, size, (7, 11, 64)[index % 3])
@@ -150,6 +151,12 @@ def run_python(code, env=None):
     return result.stdout
 
 
+def copy_checkout(target):
+    """A copy of the source tree, without its history or anything that was built."""
+    ignored = shutil.ignore_patterns(".git", ".venv", "build", "dist", "__pycache__", ".*_cache")
+    return shutil.copytree(ROOT, target, ignore=ignored)
+
+
 def layers():
     """The library's folders, as one list for each level, from the lowest."""
     lines = (ROOT / "vmmem/native/layers.txt").read_text().splitlines()
@@ -157,14 +164,15 @@ def layers():
 
 
 def library_sources(native=ROOT / "vmmem/native"):
-    """The flags and files that build the library's code into something else."""
+    """The compiler flags and files that build the library into a program, with assertions on."""
     folders = [folder for level in layers() for folder in level]
     files = [file for folder in folders for file in sorted((native / folder).glob("*.c"))]
     return [f"-I{native}", '-DVMMEM_VERSION="0"', "-DVMMEM_ASSERTIONS", *files]
 
 
-def compile_c(source, output, *flags, link=True):
-    compiler = (
+def compile_c(source, output, *flags, link=True, compiler=None):
+    """Build a file of tests/native. With `link`, it uses the library that Python has loaded."""
+    compiler = compiler or (
         os.environ.get("CXX", "c++") if source.endswith(".cpp") else os.environ.get("CC", "cc")
     )
     library = Path(vmmem.library_path())

@@ -16,6 +16,7 @@ def widths(parameters):
     return [8 if re.search(WIDE, p) else 1 if "char" in p else 4 for p in parameters.split(",")]
 
 
+@pytest.mark.sim
 def test_our_cuda_declarations_match_the_real_header(tmp_path):
     headers = simulator.cuda_include_dir()
     includes = "-isystem", headers, f"-I{ROOT}/vmmem/native"

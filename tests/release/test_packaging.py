@@ -5,13 +5,15 @@ import sysconfig
 import zipfile
 
 import pytest
-from support import ROOT, run
+from support import copy_checkout, run
 
 SMOKE_TEST = """
-import os, vmmem, numpy
+import ctypes, os, vmmem, numpy
 assert vmmem.__file__.startswith(os.getcwd()) and vmmem.library_path().startswith(os.getcwd())
 assert os.path.exists(os.path.join(vmmem.include_dir(), "vmmem.h"))
-print(numpy.from_dlpack(vmmem.array([1, 2])).sum())
+assertions_enabled = ctypes.CDLL(vmmem.library_path()).vmmem_assertions_enabled
+assertions_enabled.restype = ctypes.c_bool
+print(numpy.from_dlpack(vmmem.array([1, 2])).sum(), assertions_enabled())
 """
 
 
@@ -22,19 +24,19 @@ def run_without_our_install(code, folder):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def install_and_try(requirement, folder):
+def install_and_try(requirement, folder, assertions):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, requirement)
     result = run_without_our_install(SMOKE_TEST, folder)
-    assert (result.stdout, result.stderr) == ("3\n", "")
+    assert (result.stdout, result.stderr) == (f"3 {assertions}\n", "")
 
 
 @pytest.fixture
-def checkout(tmp_path):
-    ignored = shutil.ignore_patterns(".git", ".venv", "build", "dist", "__pycache__", ".*_cache")
-    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored)
+def checkout(tmp_path, monkeypatch):
+    monkeypatch.delenv("VMMEM_ASSERTIONS", raising=False)
+    return copy_checkout(tmp_path / "checkout")
 
 
-def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+def test_a_wheel_built_from_the_sdist_is_a_release(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
     (wheel,) = (tmp_path / "dist").glob("vmmem-*-cp311-abi3-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
@@ -45,16 +47,17 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
         "vmmem/native/include/vmmem.hpp",
     ]
     assert not [name for name in names if "libcuda" in name]
-    install_and_try(wheel, tmp_path / "site")
+    install_and_try(wheel, tmp_path / "site", assertions=False)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_install_from_git(checkout, tmp_path):
+def test_install_from_git_with_assertions(checkout, tmp_path, monkeypatch):
+    monkeypatch.setenv("VMMEM_ASSERTIONS", "ON")
     git = ("git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "--message", "test")
-    install_and_try(f"git+file://{checkout}", tmp_path / "site")
+    install_and_try(f"git+file://{checkout}", tmp_path / "site", assertions=True)
 
 
 def test_an_unbuilt_checkout_says_what_to_run(checkout):
