@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import simulator
-from support import compile_c, library_sources, run
+from support import GIB, MIB, compile_c, library_sources, run
 from test_faults import WRAPPED
 
 import vmmem
@@ -23,16 +23,18 @@ pytestmark = pytest.mark.toolchains
 class Toolchain(NamedTuple):
     cc: str
     cxx: str
-    emulator: tuple[str, ...] = ()
+    emulated: bool = False
 
+
+# qemu 7 keeps a record of every page that was ever mapped, and by default never reuses an address.
+# A program that makes thousands of pools would so fill the machine's memory with those records.
+# -R gives the program a small address space, which is reused. The data limit is a second guard.
+QEMU = "prlimit", f"--data={6 * GIB}", "qemu-aarch64", "-R", "4G", "-L", "/usr/aarch64-linux-gnu"
+SIMULATED_DEVICE_BYTES = 256 * MIB  # so that its pools fit in that address space
 
 TOOLCHAINS = {
     "clang": Toolchain("clang", "clang++"),
-    "aarch64": Toolchain(
-        "aarch64-linux-gnu-gcc",
-        "aarch64-linux-gnu-g++",
-        ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
-    ),
+    "aarch64": Toolchain("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", emulated=True),
 }
 
 
@@ -53,10 +55,15 @@ def compile_library(compiler, folder):
     scope="module",
     params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TOOLCHAINS],
 )
-def execute(request, tmp_path_factory):
+def toolchain(request):
+    return TOOLCHAINS[request.param]
+
+
+@pytest.fixture(scope="module")
+def execute(toolchain, tmp_path_factory):
     """A function that builds a program of tests/native with one toolchain, and runs it."""
-    toolchain, folder = TOOLCHAINS[request.param], tmp_path_factory.mktemp(request.param)
-    tools = toolchain.cc, toolchain.cxx, *toolchain.emulator[:1]
+    folder = tmp_path_factory.mktemp("programs")
+    tools = [toolchain.cc, toolchain.cxx, *(["qemu-aarch64"] if toolchain.emulated else [])]
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         pytest.fail(f"install {', '.join(missing)}; see docs/development.rst", pytrace=False)
     library = compile_library(toolchain.cc, folder)
@@ -69,8 +76,9 @@ def execute(request, tmp_path_factory):
         return compile_c(source, program, *flags, *library, link=False, compiler=compiler)
 
     def execute(source, *arguments, flags=(), env=None):
-        env = {"LD_LIBRARY_PATH": str(folder)} | (env or {})
-        return run(*toolchain.emulator, build(source, flags), *arguments, env=env)
+        driver = {"LD_LIBRARY_PATH": str(folder), "CUDA_SIM_MEMORY": str(SIMULATED_DEVICE_BYTES)}
+        launcher = QEMU if toolchain.emulated else ()
+        return run(*launcher, build(source, flags), *arguments, env=driver | (env or {}))
 
     return execute
 
@@ -81,7 +89,9 @@ def test_program(execute, source):
 
 
 @pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks"])
-def test_stress(execute, scenario):
+def test_stress(toolchain, execute, scenario):
+    if toolchain.emulated and scenario == "short-lived":
+        pytest.skip("it checks that RSS stays level, but qemu's own grows with each thread")
     assert execute("stress.c", scenario).stderr == ""
 
 
@@ -94,9 +104,23 @@ def test_check_notices_damage(execute):
     assert int(execute("damage.c").stdout) >= 32
 
 
+@pytest.fixture
+def faults(execute):
+    """A function that runs one case of faults.c, and returns how many failures it tried."""
+    flags = "-fno-builtin", *(f"-Wl,--wrap={name}" for name in WRAPPED.split())
+    env = {"VMMEM_HUGE_PAGES": "0"}
+    return lambda case: int(execute("faults.c", case, flags=flags, env=env).stdout)
+
+
 @pytest.mark.parametrize(
     "call", ["mmap", "mremap", "mprotect", "madvise", "malloc", "malloc-with-cuda"]
 )
-def test_failing_system_calls(execute, call):
-    flags = "-fno-builtin", *(f"-Wl,--wrap={name}" for name in WRAPPED.split())
-    assert int(execute("faults.c", call, flags=flags, env={"VMMEM_HUGE_PAGES": "0"}).stdout) >= 5
+def test_failing_system_calls(faults, call):
+    assert faults(call) >= 5
+
+
+def test_running_out_of_mappings(toolchain, faults):
+    if toolchain.emulated:
+        pytest.skip("the emulator shares the process's limit on mappings, and needs some itself")
+    if faults("mappings") == 0:
+        pytest.skip("vm.max_map_count is too high to reach")
