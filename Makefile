@@ -44,7 +44,7 @@ test-sanitizers: $(VENV)/has-test
 
 test-toolchains: $(VENV)/has-test
 	$(USE_ASSERTIONS)
-	$(PYTEST) --dist loadgroup -m toolchains
+	$(PYTEST) --dist worksteal -m toolchains
 
 test-numpy: $(VENV)/has-test
 	$(USE_ASSERTIONS)

@@ -27,7 +27,10 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.14t")
 NATIVE = [
     "release/test_packaging.py",
     "release/test_make_targets.py",
+    "native/test_assertions.py",
+    "native/test_cgroups.py",
     "native/test_faults.py",
+    "native/test_layers.py",
     "allocators/test_concurrency.py",
     "cuda/test_native.py",
 ]

@@ -33,8 +33,9 @@ def test_stress(build, sanitizer, scenario):
 
 
 @pytest.mark.parametrize("sanitizer", [ADDRESS, THREAD])
-def test_streams(build, sanitizer):
-    assert run(*FIXED_LAYOUT, build("stream_stress.c", sanitizer), env=OPTIONS).stderr == ""
+@pytest.mark.parametrize("source", ["stream_stress.c", "defaults.c", "tight_limits.c"])
+def test_other_programs_with_threads(build, sanitizer, source):
+    assert run(*FIXED_LAYOUT, build(source, sanitizer), env=OPTIONS).stderr == ""
 
 
 @pytest.mark.parametrize("source", ["api.c", "backend.c"])

@@ -50,11 +50,7 @@ def compile_library(compiler, folder):
     return [*flags, *objects]
 
 
-# xdist keeps a group on one worker, so each toolchain compiles the library once.
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TOOLCHAINS],
-)
+@pytest.fixture(scope="module", params=TOOLCHAINS)
 def toolchain(request):
     return TOOLCHAINS[request.param]
 
@@ -83,7 +79,10 @@ def execute(toolchain, tmp_path_factory):
     return execute
 
 
-@pytest.mark.parametrize("source", ["api.c", "backend.c", "stream_stress.c", "containers.cpp"])
+@pytest.mark.parametrize(
+    "source",
+    ["api.c", "stream_stress.c", "backend.c", "defaults.c", "tight_limits.c", "containers.cpp"],
+)
 def test_program(execute, source):
     assert execute(source).stderr == ""
 
