@@ -34,6 +34,7 @@ FOR_BENCH = {
 }
 FOR_TEST = FOR_BENCH | {
     "pytest": "pytest",
+    "ml_dtypes": "ml_dtypes",
     "cuda.core": "cuda-core",
     "torch": "torch",
     "cupy": "cupy",

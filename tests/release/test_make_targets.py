@@ -15,7 +15,7 @@ import vmmem
 
 # What an offline machine need not have. Files named *.pth would bring in our editable install.
 NOT_OFFLINE = re.compile(
-    r"pip|.*vmmem|.*tvm|onnx|hypothesis|_hypothesis|(pytest_)?xdist|ml_dtypes|safetensors|.*\.pth$"
+    r"pip|.*vmmem|.*tvm|onnx|hypothesis|_hypothesis|(pytest_)?xdist|safetensors|.*\.pth$"
 )
 
 # Stands in for .venv's Python, and prints which build is installed when it is asked to run.
@@ -96,7 +96,8 @@ def offline_python(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "more"), [("bench-gpu", ""), ("test-gpu", ", pytest, cuda-core, torch, cupy")]
+    ("target", "more"),
+    [("bench-gpu", ""), ("test-gpu", ", pytest, ml_dtypes, cuda-core, torch, cupy")],
 )
 def test_offline_names_the_missing_packages(checkout, tmp_path, target, more):
     python = new_python(tmp_path / "bare")
