@@ -1,0 +1,125 @@
+"""The C tests, with the library compiled into them by clang, and by GCC for AArch64.
+
+The AArch64 programs run under qemu-user. That checks the instruction set and the ABI, such as an
+unsigned `char`, but not a real processor's weaker memory ordering, or pages larger than 4 KiB.
+"""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import simulator
+from support import GIB, MIB, compile_c, library_sources, run
+from test_faults import WRAPPED
+
+import vmmem
+
+pytestmark = pytest.mark.toolchains
+
+
+class Toolchain(NamedTuple):
+    cc: str
+    cxx: str
+    emulated: bool = False
+
+
+# qemu 7 keeps a record of every page that was ever mapped, and by default never reuses an address.
+# A program that makes thousands of pools would so fill the machine's memory with those records.
+# -R gives the program a small address space, which is reused. The data limit is a second guard.
+QEMU = "prlimit", f"--data={6 * GIB}", "qemu-aarch64", "-R", "4G", "-L", "/usr/aarch64-linux-gnu"
+SIMULATED_DEVICE_BYTES = 256 * MIB  # so that its pools fit in that address space
+
+TOOLCHAINS = {
+    "clang": Toolchain("clang", "clang++"),
+    "aarch64": Toolchain("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", emulated=True),
+}
+
+
+def compile_library(compiler, folder):
+    """Returns the flags and object files that put the library into a program."""
+    flags = [part for part in library_sources() if not isinstance(part, Path)]
+    common = ["-O2", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", f"-I{vmmem.include_dir()}", *flags]
+    common += ["-Werror"] if os.environ.get("VMMEM_WERROR") == "ON" else []
+    sources = [part for part in library_sources() if isinstance(part, Path)]
+    objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
+    for source, target in zip(sources, objects, strict=True):
+        run(compiler, *common, "-c", source, "-o", target)
+    return [*flags, *objects]
+
+
+@pytest.fixture(scope="module", params=TOOLCHAINS)
+def toolchain(request):
+    return TOOLCHAINS[request.param]
+
+
+@pytest.fixture(scope="module")
+def execute(toolchain, tmp_path_factory):
+    """A function that builds a program of tests/native with one toolchain, and runs it."""
+    folder = tmp_path_factory.mktemp("programs")
+    tools = [toolchain.cc, toolchain.cxx, *(["qemu-aarch64"] if toolchain.emulated else [])]
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.fail(f"install {', '.join(missing)}; see docs/development.rst", pytrace=False)
+    library = compile_library(toolchain.cc, folder)
+    simulator.build(folder / "libcuda.so.1", toolchain.cc)
+
+    @functools.cache
+    def build(source, flags):
+        compiler = toolchain.cxx if source.endswith(".cpp") else toolchain.cc
+        program = folder / Path(source).stem
+        return compile_c(source, program, *flags, *library, link=False, compiler=compiler)
+
+    def execute(source, *arguments, flags=(), env=None):
+        driver = {"LD_LIBRARY_PATH": str(folder), "CUDA_SIM_MEMORY": str(SIMULATED_DEVICE_BYTES)}
+        launcher = QEMU if toolchain.emulated else ()
+        return run(*launcher, build(source, flags), *arguments, env=driver | (env or {}))
+
+    return execute
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["api.c", "stream_stress.c", "backend.c", "defaults.c", "tight_limits.c", "containers.cpp"],
+)
+def test_program(execute, source):
+    assert execute(source).stderr == ""
+
+
+@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks"])
+def test_stress(toolchain, execute, scenario):
+    if toolchain.emulated and scenario == "short-lived":
+        pytest.skip("it checks that RSS stays level, but qemu's own grows with each thread")
+    assert execute("stress.c", scenario).stderr == ""
+
+
+@pytest.mark.parametrize(("bug", "words"), [("overrun", "overrun"), ("after-free", "after free")])
+def test_debug_mode(execute, bug, words):
+    assert words in execute("stray_access.c", bug, 4096, env={"VMMEM_DEBUG": "1"}).stderr
+
+
+def test_check_notices_damage(execute):
+    assert int(execute("damage.c").stdout) >= 32
+
+
+@pytest.fixture
+def faults(execute):
+    """A function that runs one case of faults.c, and returns how many failures it tried."""
+    flags = "-fno-builtin", *(f"-Wl,--wrap={name}" for name in WRAPPED.split())
+    env = {"VMMEM_HUGE_PAGES": "0"}
+    return lambda case: int(execute("faults.c", case, flags=flags, env=env).stdout)
+
+
+@pytest.mark.parametrize(
+    "call", ["mmap", "mremap", "mprotect", "madvise", "malloc", "malloc-with-cuda"]
+)
+def test_failing_system_calls(faults, call):
+    assert faults(call) >= 5
+
+
+def test_running_out_of_mappings(toolchain, faults):
+    if toolchain.emulated:
+        pytest.skip("the emulator shares the process's limit on mappings, and needs some itself")
+    if faults("mappings") == 0:
+        pytest.skip("vm.max_map_count is too high to reach")
