@@ -120,3 +120,24 @@ def test_a_backend_may_be_entered_again_a_few_times():
 
     naive = vmmem.NaiveAllocator("cpu", backend=KeepsAHeader())
     assert naive.empty(MIB, "uint8").nbytes == MIB
+
+
+def test_two_slabs_of_one_class_made_at_once_are_both_freed():
+    class Overtaken(MallocBackend):
+        """While the first call waits for its segment, another takes a block of the same size."""
+
+        waiting = True
+
+        def alloc(self, *arguments):
+            if self.waiting:
+                self.waiting = False
+                arrays.append(pool.empty(8))
+            return super().alloc(*arguments)
+
+    arrays, backend = [], Overtaken()
+    pool = vmmem.PooledAllocator("cpu", backend=backend)
+    arrays.append(pool.empty(8))
+    pool.check()
+    arrays.clear()
+    pool.release()
+    assert not backend.blocks

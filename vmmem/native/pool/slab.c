@@ -93,7 +93,10 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     slab->taken = slab->first_free = 0;
     for (size_t index = 0; index <= slots; index++)
         store_relaxed(&slab->states[index], (uint16_t)(SLOT_FREE + index + 1));
-    add_to_lists(slab, lists);
+    /* Another thread may have listed a slab while pool_place had released the lock. This one goes
+     * first so that it gets used, because a slab is freed only when a slot comes back to it. */
+    slab->lists = lists;
+    list_insert_after(&lists->partial[size_class], &slab->link);
     pool->class_bytes[size_class] += bytes;
     address_map_set(pool->map, slab->entry.start, bytes, &slab->entry);
     return VMMEM_OK;
