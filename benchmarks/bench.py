@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import timeit
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -107,6 +108,25 @@ def calls(available: dict[str, Peer], targets: Targets) -> None:
     )
 
 
+def scaling(builds: list[Peer]) -> None:
+    """Each work is measured twice: where it is easy, and at a count or a limit that could hurt."""
+    programs = [replace(peer, source="scaling.c") for peer in builds]
+    programs = [program for program in programs if program.build()]
+    workloads = {
+        "one block of up to 63 KiB, limit {} MiB": ("limit", 1024, 4),
+        "the same on 8 threads, limit {} MiB": ("limit-threads", 1024, 2),
+        "over the cache limit, {} segments": ("segments", 40, 4000),
+        "owns, {} segments": ("owns", 40, 4000),
+        "{} pools in turn": ("pools", 40, 4000),
+    }
+    rows = []
+    for title, (work, *numbers) in workloads.items():
+        for number in numbers:
+            runs = {p.name: partial(nanoseconds, p, work, number) for p in programs}
+            rows.append([title.format(number), *(f"{ns:.0f}" for ns in medians(runs, 5).values())])
+    table("Limits and large counts: ns", ("work", *(p.name for p in programs)), rows)
+
+
 SETUP = """
 import numpy as np, vmmem
 f32, buffer, storage = np.dtype("float32"), bytearray(2**20), vmmem.empty(2**20, "uint8").storage
@@ -185,7 +205,7 @@ def import_time(builds: dict[str, Build], targets: Targets) -> None:
 
 
 def main() -> None:
-    parts = ("traces", "calls", "python", "import")
+    parts = ("traces", "calls", "scaling", "python", "import")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
     parser.add_argument("--trace", type=Path, action="append", help="replay this file instead")
@@ -204,6 +224,8 @@ def main() -> None:
         traces(available, args.trace or MODEL_TRACES, targets)
     if "calls" in wanted:
         calls(available, targets)
+    if "scaling" in wanted:
+        scaling([available[name] for name in builds])
     if "python" in wanted:
         python_calls(builds, targets)
     if "import" in wanted:

@@ -1,4 +1,4 @@
-"""Builds workloads.c against each allocator, and runs it."""
+"""Builds a C program against each allocator, and runs it."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from builds import Build
 
-SOURCE = Path(__file__).with_name("workloads.c")
 BUILD = Path(__file__).parent.parent / "build"
 
 TUNED_GLIBC = (
@@ -24,14 +23,16 @@ class Peer:
     """Part of the path of the library. Each run checks that this library served its calls."""
     flags: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    source: str = "workloads.c"
 
     @property
     def program(self) -> Path:
-        return BUILD / "bench" / self.name.replace(" ", "-")
+        return BUILD / "bench" / f"{Path(self.source).stem}-{self.name.replace(' ', '-')}"
 
     def build(self) -> bool:
         self.program.parent.mkdir(parents=True, exist_ok=True)
-        command = [os.environ.get("CC", "cc"), "-O2", "-fno-builtin", "-pthread", str(SOURCE)]
+        source = Path(__file__).with_name(self.source)
+        command = [os.environ.get("CC", "cc"), "-O2", "-fno-builtin", "-pthread", str(source)]
         command += ["-Wl,--no-as-needed", *self.flags, "-lm", "-ldl", "-o", str(self.program)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:

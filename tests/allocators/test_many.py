@@ -1,4 +1,4 @@
-"""Thousands of segments, and thousands of pools. benchmarks/bench_scaling.py times these."""
+"""Thousands of segments, and thousands of pools. benchmarks/scaling.c times these."""
 
 import threading
 

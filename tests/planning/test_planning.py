@@ -237,7 +237,7 @@ def test_the_validator_finds_one_overlap_among_thousands():
 
 
 @pytest.mark.parametrize(
-    ("offset", "fault"), [(-4, "out of range"), (2, "alignment"), (4, "fixed"), (0.5, "integers")]
+    ("offset", "fault"), [(-4, "out of range"), (2, "alignment"), (4, "pinned"), (0.5, "integers")]
 )
 def test_the_validator_checks_each_offset(offset, fault):
     with pytest.raises(ValueError, match=fault):

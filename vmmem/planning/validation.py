@@ -67,7 +67,7 @@ def validate(buffers: Iterable[object], offsets: Sequence[int] | Column) -> int:
     faults = {
         "is out of range": (placed < 0) | (placed > 2**62),
         "is not a multiple of its alignment": placed % table.alignment != 0,
-        "is not at its fixed offset": (table.offset != NO_OFFSET) & (placed != table.offset),
+        "is not where it was pinned": (table.offset != NO_OFFSET) & (placed != table.offset),
     }
     for fault, wrong in faults.items():
         for index in np.flatnonzero(wrong)[:1]:
