@@ -29,7 +29,7 @@ class Toolchain(NamedTuple):
 # qemu 7 keeps a record of every page that was ever mapped, and by default never reuses an address.
 # A program that makes thousands of pools would so fill the machine's memory with those records.
 # -R gives the program a small address space, which is reused. The data limit is a second guard.
-QEMU = "prlimit", f"--data={6 * GIB}", "qemu-aarch64", "-R", "4G", "-L", "/usr/aarch64-linux-gnu"
+QEMU = "prlimit", f"--data={6 * GIB}", "qemu-aarch64", "-R", "8G", "-L", "/usr/aarch64-linux-gnu"
 SIMULATED_DEVICE_BYTES = 256 * MIB  # so that its pools fit in that address space
 
 TOOLCHAINS = {

@@ -32,8 +32,10 @@ static struct {
 } fault;
 
 void *checked(void *pointer) {
-    if (!pointer)
+    if (!pointer) {
+        fputs("simulated CUDA driver: out of host memory or address space\n", stderr);
         abort();
+    }
     return pointer;
 }
 
