@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import os
 import statistics
 import subprocess
@@ -108,8 +109,16 @@ def calls(available: dict[str, Peer], targets: Targets) -> None:
     )
 
 
+def nanoseconds_if_it_works(peer: Peer, *arguments: object) -> float:
+    """Infinite if the run fails, as that of an older baseline may. Its error has been printed."""
+    try:
+        return nanoseconds(peer, *arguments)
+    except subprocess.CalledProcessError:
+        return math.inf
+
+
 def scaling(builds: list[Peer]) -> None:
-    """Each work is measured twice: where it is easy, and at a count or a limit that could hurt."""
+    """Each work is measured where it is easy, and at a count or a limit that could hurt."""
     programs = [replace(peer, source="scaling.c") for peer in builds]
     programs = [program for program in programs if program.build()]
     workloads = {
@@ -117,13 +126,14 @@ def scaling(builds: list[Peer]) -> None:
         "the same on 8 threads, limit {} MiB": ("limit-threads", 1024, 2),
         "over the cache limit, {} segments": ("segments", 40, 4000),
         "owns, {} segments": ("owns", 40, 4000),
-        "{} pools in turn": ("pools", 40, 4000),
+        "40 pools in turn, of {}": ("some-pools", 40, 4000),
+        "all {} pools in turn": ("pools", 4000),
     }
     rows = []
     for title, (work, *numbers) in workloads.items():
         for number in numbers:
-            runs = {p.name: partial(nanoseconds, p, work, number) for p in programs}
-            rows.append([title.format(number), *(f"{ns:.0f}" for ns in medians(runs, 5).values())])
+            runs = {p.name: partial(nanoseconds_if_it_works, p, work, number) for p in programs}
+            rows.append([title.format(number), *(f"{ns:.0f}" for ns in medians(runs, 11).values())])
     table("Limits and large counts: ns", ("work", *(p.name for p in programs)), rows)
 
 

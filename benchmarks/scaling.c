@@ -102,7 +102,9 @@ static double with_segments(size_t count, bool only_ask) {
 
 /* ---- Many pools, used in turn ---- */
 
-static double among_pools(size_t count) {
+/* Using only a few of them separates the cost of finding a pool's thread cache from that of the
+ * processor's cache misses, which any allocator with so much state would have. */
+static double among_pools(size_t count, size_t used) {
     enum { ROUNDS = 40000 };
     vmmem_allocator **pools = malloc(count * sizeof *pools);
     for (size_t index = 0; index < count; index++) {
@@ -110,8 +112,10 @@ static double among_pools(size_t count) {
         must(vmmem_free(pools[index], take(pools[index], 256)));
     }
     double start = now_ns();
-    for (size_t round = 0; round < ROUNDS; round++)
-        must(vmmem_free(pools[round % count], take(pools[round % count], 256)));
+    for (size_t round = 0; round < ROUNDS; round++) {
+        vmmem_allocator *pool = pools[round % used * (count / used)];
+        must(vmmem_free(pool, take(pool, 256)));
+    }
     return (now_ns() - start) / ROUNDS;
 }
 
@@ -123,8 +127,11 @@ static double run(const char *work, size_t number) {
     if (strcmp(work, "segments") == 0 || strcmp(work, "owns") == 0)
         return with_segments(number, strcmp(work, "owns") == 0);
     if (strcmp(work, "pools") == 0)
-        return among_pools(number);
-    fprintf(stderr, "usage: limit MIB | limit-threads MIB | segments N | owns N | pools N\n");
+        return among_pools(number, number);
+    if (strcmp(work, "some-pools") == 0)
+        return among_pools(number, number < 40 ? number : 40);
+    fprintf(stderr,
+            "usage: limit MIB | limit-threads MIB | segments N | owns N | [some-]pools N\n");
     exit(2);
 }
 
