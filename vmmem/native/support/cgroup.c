@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "support/base.h"
 
@@ -31,16 +32,19 @@ static bool lists_memory(const char *list) {
     return false;
 }
 
+static const char *limit_file(const struct membership *member) {
+    return *member->controllers ? "memory.limit_in_bytes" : "memory.max";
+}
+
 /* The lowest limit in the folder of `group` under `mount`, and in those above it up to `mount`. */
 static size_t lowest_limit(const struct membership *member, const char *mount, const char *group) {
-    const char *name = *member->controllers ? "memory.limit_in_bytes" : "memory.max";
     char folder[PATH_MAX];
     size_t lowest = SIZE_MAX, limit;
     if (snprintf(folder, sizeof folder, "%s%s", mount, group) >= (int)sizeof folder)
         return lowest;
     for (char *end = strchr(folder, '\0'); end; end = strrchr(folder + strlen(mount), '/')) {
         *end = '\0';
-        FILE *file = open_under(member->root, folder, name);
+        FILE *file = open_under(member->root, folder, limit_file(member));
         if (!file)
             continue;
         if (fscanf(file, "%zu", &limit) == 1) /* Version 2 says "max" when there is no limit. */
@@ -99,7 +103,19 @@ static bool read_line(FILE *file, char line[LINE_BYTES]) {
     return true;
 }
 
+static bool is_mounted_at(const struct membership *member, const char *mount) {
+    char path[PATH_MAX];
+    int length = snprintf(path, sizeof path, "%s%s%s/%s", member->root, mount, member->group,
+                          limit_file(member));
+    return length < (int)sizeof path && access(path, R_OK) == 0;
+}
+
 static size_t limit_of(const struct membership *member) {
+    /* Reading the list of mounts would double the time that it takes to create an allocator. */
+    const char *usual = *member->controllers ? "/sys/fs/cgroup/memory" : "/sys/fs/cgroup";
+    if (is_mounted_at(member, usual))
+        return lowest_limit(member, usual, member->group);
+
     char line[LINE_BYTES];
     size_t limit = SIZE_MAX;
     bool found = false;
@@ -113,10 +129,8 @@ static size_t limit_of(const struct membership *member) {
 
     /* Some sandboxes list no such mount, but have the files in the usual places. */
     snprintf(line, sizeof line, "/sys/fs/cgroup/%s", member->controllers);
-    limit = lowest_limit(member, line, member->group);
-    if (*member->controllers)
-        limit = min_size(limit, lowest_limit(member, "/sys/fs/cgroup/memory", member->group));
-    return limit;
+    return min_size(lowest_limit(member, line, member->group),
+                    lowest_limit(member, usual, member->group));
 }
 
 size_t cgroup_memory_limit(const char *root) {
@@ -128,8 +142,11 @@ size_t cgroup_memory_limit(const char *root) {
         char *group = line;
         strsep(&group, ":");
         const char *controllers = strsep(&group, ":");
-        if (group && (!*controllers || lists_memory(controllers)))
-            limit = min_size(limit, limit_of(&(struct membership){root, controllers, group}));
+        if (!group || (*controllers && !lists_memory(controllers)))
+            continue;
+        limit = min_size(limit, limit_of(&(struct membership){root, controllers, group}));
+        if (*controllers) /* A controller that version 1 has is in no other hierarchy. */
+            break;
     }
     if (groups)
         fclose(groups);
