@@ -81,7 +81,15 @@ def execute(toolchain, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "source",
-    ["api.c", "stream_stress.c", "backend.c", "defaults.c", "tight_limits.c", "containers.cpp"],
+    [
+        "api.c",
+        "stream_stress.c",
+        "backend.c",
+        "defaults.c",
+        "tight_limits.c",
+        "released_program.c",
+        "containers.cpp",
+    ],
 )
 def test_program(execute, source):
     assert execute(source).stderr == ""
