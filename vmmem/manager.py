@@ -122,32 +122,35 @@ def use_allocator(allocator: Allocator) -> Iterator[Allocator]:
     """
     table = _table_for(as_allocator(allocator))
     _ext.watch_overrides()
-    token = None
+    removed = False
     try:
         token = overrides.set((table, *filter(None, overrides.get())))
-        yield allocator
+        try:
+            yield allocator
+        finally:
+            removed = _remove_override(table, token)
     finally:
-        _end_override(table, token)
+        # Removing fails in another context than the block's own, as when asyncio closes an
+        # abandoned async generator in a new task. Ctrl-C can also cut it short. An empty table is
+        # out of force in every context that still holds it.
+        if not removed:
+            table.clear()
 
 
-def _end_override(table: _Table, token: Token[tuple[_Table, ...]] | None) -> None:
-    """Take one block's table out of force, and leave those of the blocks that are still open.
+def _remove_override(table: _Table, token: Token[tuple[_Table, ...]]) -> bool:
+    """Take one block's table out of this context, and return whether that was possible.
 
     Restoring the variable's earlier value is not enough. With two generators, the first block may
     end before the second, and the second would then bring the first one's table back.
-
-    A block may also end in another context than its own, since asyncio closes an abandoned async
-    generator in a new task. The variable cannot be changed from there, so the table is emptied
-    instead, which every context that holds it sees at once.
     """
     still_open = tuple(other for other in overrides.get() if other and other is not table)
-    if token is not None:
-        with contextlib.suppress(ValueError):  # raised in any context but the block's own
-            overrides.reset(token)
-            if still_open or overrides.get():
-                overrides.set(still_open)
-            return
-    table.clear()
+    try:
+        overrides.reset(token)
+    except ValueError:
+        return False
+    if still_open or overrides.get():
+        overrides.set(still_open)
+    return True
 
 
 def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> Allocator:

@@ -158,7 +158,7 @@ static bool claim_warm_hole(struct pool *pool, struct arena *arena, struct place
            pages_claim_if_idle(&pool->pages, &arena->idle, placement->claimed);
 }
 
-/* ASan's shadow memory for a whole range would take GiBs, so addresses are first poisoned when they
+/* ASan's shadow memory for a whole range would take GiBs, so addresses are poisoned only when they
  * first come into use. */
 static void poison_up_to(struct pool *pool, struct window claimed) {
     struct range *range = claimed.range;
