@@ -4,6 +4,7 @@ import functools
 import os
 import platform
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import MIB, compile_c, library_sources, run
@@ -18,10 +19,21 @@ OPTIONS = {"ASAN_OPTIONS": "allocator_may_return_null=1", "TSAN_OPTIONS": "halt_
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
+    def flags(sanitizer):
+        return f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1"
+
+    @functools.cache
+    def library(sanitizer):
+        """Compiled once for each sanitizer, into one object file."""
+        first, *rest = (part for part in library_sources() if isinstance(part, Path))
+        options = [part for part in library_sources() if not isinstance(part, Path)]
+        output = tmp_path_factory.mktemp("library") / "library.o"
+        return compile_c(str(first), output, *rest, *options, *flags(sanitizer), "-r", link=False)
+
     @functools.cache
     def build(source, sanitizer):
-        flags = f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1", *library_sources()
-        return compile_c(source, tmp_path_factory.mktemp("build") / "program", *flags, link=False)
+        program = tmp_path_factory.mktemp("build") / "program"
+        return compile_c(source, program, *flags(sanitizer), library(sanitizer), link=False)
 
     return build
 
