@@ -163,11 +163,18 @@ def layers():
     return [line.split() for line in lines if line and not line.startswith("#")]
 
 
-def library_sources(native=ROOT / "vmmem/native"):
-    """The compiler flags and files that build the library into a program, with assertions on."""
+def library_files(native=ROOT / "vmmem/native"):
     folders = [folder for level in layers() for folder in level]
-    files = [file for folder in folders for file in sorted((native / folder).glob("*.c"))]
-    return [f"-I{native}", '-DVMMEM_VERSION="0"', "-DVMMEM_ASSERTIONS", *files]
+    return [file for folder in folders for file in sorted((native / folder).glob("*.c"))]
+
+
+def library_flags(native=ROOT / "vmmem/native"):
+    return [f"-I{native}", '-DVMMEM_VERSION="0"', "-DVMMEM_ASSERTIONS"]
+
+
+def library_sources(native=ROOT / "vmmem/native"):
+    """The flags and files that compile the library, with assertions, into a test program."""
+    return [*library_flags(native), *library_files(native)]
 
 
 def compile_c(source, output, *flags, link=True, compiler=None):

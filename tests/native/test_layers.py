@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, TESTS, compile_c, layers, run
+from support import ROOT, TESTS, compile_c, layers, library_files, library_flags, run
 
 NATIVE = ROOT / "vmmem/native"
 CC = os.environ.get("CC", "cc")
@@ -16,8 +16,8 @@ NOT_IN_THE_LIBRARY = {"extension", "hooks", "planner", "include", "__pycache__"}
 def compile_object(source, native, folder):
     """Unoptimised and with assertions, so that no use of a symbol is optimised away."""
     output = folder / f"{source.parent.name}.{source.stem}.o"
-    flags = "-D_GNU_SOURCE", "-DVMMEM_ASSERTIONS", '-DVMMEM_VERSION="0"', "-MMD"
-    run(CC, "-c", *flags, f"-I{native}", f"-I{native}/include", source, "-o", output)
+    flags = "-D_GNU_SOURCE", "-MMD", *library_flags(native)
+    run(CC, "-c", *flags, f"-I{native}/include", source, "-o", output)
     return output
 
 
@@ -25,7 +25,7 @@ def compile_object(source, native, folder):
 def objects(tmp_path_factory):
     """From each source's name, such as "pool/slab.c", to its object file."""
     folder = tmp_path_factory.mktemp("objects")
-    sources = [file for level in layers() for name in level for file in NATIVE.glob(f"{name}/*.c")]
+    sources = library_files()
     with ThreadPoolExecutor() as threads:
         built = threads.map(lambda source: compile_object(source, NATIVE, folder), sources)
     names = [str(source.relative_to(NATIVE)) for source in sources]

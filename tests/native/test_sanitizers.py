@@ -4,10 +4,9 @@ import functools
 import os
 import platform
 import subprocess
-from pathlib import Path
 
 import pytest
-from support import MIB, compile_c, library_sources, run
+from support import MIB, compile_c, library_files, library_flags, run
 
 pytestmark = pytest.mark.sanitizers
 
@@ -25,8 +24,8 @@ def build(tmp_path_factory):
     @functools.cache
     def library(sanitizer):
         """Compiled once for each sanitizer, into one object file."""
-        first, *rest = (part for part in library_sources() if isinstance(part, Path))
-        options = [part for part in library_sources() if not isinstance(part, Path)]
+        first, *rest = library_files()
+        options = library_flags()
         output = tmp_path_factory.mktemp("library") / "library.o"
         return compile_c(str(first), output, *rest, *options, *flags(sanitizer), "-r", link=False)
 

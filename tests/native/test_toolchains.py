@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import simulator
-from support import GIB, MIB, compile_c, library_sources, run
+from support import GIB, MIB, compile_c, library_files, library_flags, run
 from test_faults import WRAPPED
 
 import vmmem
@@ -40,10 +40,10 @@ TOOLCHAINS = {
 
 def compile_library(compiler, folder):
     """Returns the flags and object files that put the library into a program."""
-    flags = [part for part in library_sources() if not isinstance(part, Path)]
+    flags = library_flags()
     common = ["-O2", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", f"-I{vmmem.include_dir()}", *flags]
     common += ["-Werror"] if os.environ.get("VMMEM_WERROR") == "ON" else []
-    sources = [part for part in library_sources() if isinstance(part, Path)]
+    sources = library_files()
     objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
         run(compiler, *common, "-c", source, "-o", target)
