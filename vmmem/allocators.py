@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import numbers
 import operator
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, SupportsIndex, cast
+from types import EllipsisType
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, Self, SupportsIndex, cast
 
 from vmmem import debugging
 from vmmem.backends import Backend, describe_backend
@@ -15,7 +18,8 @@ from vmmem.devices import DeviceLike, as_device
 from vmmem.dtypes import DataType, DTypeLike
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import SUMMARY_BYTES, UNLIMITED, CStats, lib
+from vmmem.native.binding import NO_DECAY, SUMMARY_BYTES, UNLIMITED, CStats, lib
+from vmmem.sizes import parse_size
 from vmmem.streams import BlockStreams, resolve_stream
 
 if TYPE_CHECKING:
@@ -45,7 +49,7 @@ class Stats(NamedTuple):
     live_bytes: int
     """Bytes in live blocks, as requested."""
     reserved_bytes: int
-    """Bytes taken from the backend: live, pending or idle."""
+    """Bytes taken from the backend: live, pending or idle. A pool counts whole pages."""
     pending_bytes: int
     """Bytes that were freed but that a stream may still be using."""
     peak_live_bytes: int
@@ -61,11 +65,26 @@ class Stats(NamedTuple):
     backend_allocs: int
     """Calls that took memory from the backend."""
     page_moves: int
-    """Idle pages moved to another address."""
+    """Pages moved to another address."""
 
 
-def _to_bound(value: SupportsIndex | None, name: str) -> int:
-    return UNLIMITED if value is None else _ext.as_size(value, name)
+def _to_bound(value: SupportsIndex | str | None, name: str) -> int:
+    if not isinstance(value, str):
+        return UNLIMITED if value is None else _ext.as_size(value, name)
+    try:
+        return parse_size(value)
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{name}: {error}") from None
+
+
+def _to_decay(value: object) -> float:
+    if value is None:
+        return NO_DECAY
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"decay must be a number of seconds or None, got {value!r}")
+    if value < 0 or not value < sys.float_info.max:
+        raise InvalidValueError(f"decay must be finite and not negative, or None; got {value!r}")
+    return float(value)
 
 
 def _from_bound(value: int) -> int | None:
@@ -159,20 +178,43 @@ class Allocator(_ext.AllocatorBase):
         return _ext.allocate_storage(self, size, alignment, zero, handle, streams, origin)
 
     @property
-    def limit(self) -> int | None:
-        """The bound on reserved bytes, or None. It can be set, but not below what is in use."""
+    def limit(self) -> int | Literal["auto"] | None:
+        """The bound on reserved bytes, or None. It can be set, but not below what is in use.
+
+        It takes a size such as ``"1.5GiB"`` too. A pool on the CPU also takes ``"auto"``, and then
+        refuses to grow when the container or the machine would be nearly full: see :doc:`memory`.
+        """
+        if lib.vmmem_allocator_has_auto_limit(self.handle):
+            return "auto"
         return _from_bound(lib.vmmem_allocator_get_limit(self.handle))
 
     @limit.setter
-    def limit(self, limit: SupportsIndex | None) -> None:
-        lib.vmmem_allocator_set_limit(self.handle, _to_bound(limit, "limit"))
+    def limit(self, limit: SupportsIndex | str | None) -> None:
+        if isinstance(limit, str) and limit == "auto":
+            lib.vmmem_allocator_set_auto_limit(self.handle)
+        else:
+            lib.vmmem_allocator_set_limit(self.handle, _to_bound(limit, "limit"))
+
+    @property
+    def decay(self) -> float | None:
+        """The seconds for which memory stays idle before it goes back, or None to keep it.
+
+        It starts as 5 for a pool of pageable host memory, and as None elsewhere. It can be set on
+        any pool but one over your own backend.
+        """
+        seconds: float = lib.vmmem_allocator_get_decay(self.handle)
+        return None if seconds == NO_DECAY else seconds
+
+    @decay.setter
+    def decay(self, seconds: float | None) -> None:
+        lib.vmmem_allocator_set_decay(self.handle, _to_decay(seconds))
 
     @property
     def cache_limit(self) -> int | None:
         """The bound on idle bytes, or None. :meth:`resize_cache` sets it."""
         return _from_bound(lib.vmmem_allocator_get_cache_limit(self.handle))
 
-    def resize_cache(self, nbytes: SupportsIndex | None) -> int:
+    def resize_cache(self, nbytes: SupportsIndex | str | None) -> int:
         """Bound idle memory from now on, and return the bytes given back.
 
         The memory that has been idle longest goes first. None removes the bound.
@@ -181,6 +223,9 @@ class Allocator(_ext.AllocatorBase):
 
     def release(self, stream: object = None) -> int:
         """Give idle memory back, other threads' caches included, and return its bytes.
+
+        On the CPU, the free parts of pages that still have a block go back too. Those pages stay
+        reserved, so the result leaves them out.
 
         On a device it first waits for the work on freed blocks: on every stream, or else on
         ``stream``. Naming a stream also frees the blocks that were dropped while it captured.
@@ -243,12 +288,15 @@ class Allocator(_ext.AllocatorBase):
 
 
 def _create(
-    kind: AllocatorType, device: DeviceLike, backend: Backend | None, limit: SupportsIndex | None
+    kind: AllocatorType,
+    device: DeviceLike,
+    backend: Backend | None,
+    limit: SupportsIndex | str | None,
 ) -> Allocator:
-    place, bound = as_device(device), _to_bound(limit, "limit")
+    place = as_device(device)
     described = None if backend is None else describe_backend(backend)
     allocator = _ext.create_allocator(place, kind, described)
-    lib.vmmem_allocator_set_limit(allocator.handle, bound)
+    allocator.limit = limit
     return allocator
 
 
@@ -266,7 +314,7 @@ class NaiveAllocator(Allocator):
         device: DeviceLike,
         *,
         backend: Backend | None = None,
-        limit: SupportsIndex | None = None,
+        limit: SupportsIndex | str | None = None,
     ) -> Self:
         return cast(Self, _create(AllocatorType.NAIVE, device, backend, limit))
 
@@ -275,7 +323,8 @@ class PooledAllocator(Allocator):
     """A private pool, which keeps freed pages and moves them to where they are needed next.
 
     It reserves memory in pages of 2 MiB, so ``limit`` counts in whole pages. ``backend``
-    replaces the device's own source of memory.
+    replaces the device's own source of memory. If ``decay`` is left out, the device decides: see
+    :attr:`~Allocator.decay`.
     """
 
     __slots__ = ()
@@ -285,12 +334,15 @@ class PooledAllocator(Allocator):
         device: DeviceLike,
         *,
         backend: Backend | None = None,
-        limit: SupportsIndex | None = None,
-        cache_limit: SupportsIndex | None = None,
+        limit: SupportsIndex | str | None = None,
+        cache_limit: SupportsIndex | str | None = None,
+        decay: float | EllipsisType | None = ...,
     ) -> Self:
         bound = _to_bound(cache_limit, "cache_limit")
         pool = _create(AllocatorType.POOLED, device, backend, limit)
         lib.vmmem_allocator_resize_cache(pool.handle, bound)
+        if decay is not ...:
+            pool.decay = decay
         return cast(Self, pool)
 
 

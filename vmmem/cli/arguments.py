@@ -13,6 +13,10 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def limit(text: str) -> int | str:
+    return text if text == "auto" else size(text)
+
+
 def positive_size(text: str) -> int:
     if not (nbytes := size(text)):
         raise argparse.ArgumentTypeError("it must be at least 1")

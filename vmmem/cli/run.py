@@ -34,7 +34,10 @@ _run_module: Callable[..., object] = vars(runpy)["_run_module_as_main"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument(
-        "--limit", type=arguments.size, metavar="SIZE", help="the most that the pool may reserve"
+        "--limit",
+        type=arguments.limit,
+        metavar="SIZE",
+        help="the most that the pool may reserve, or auto to stop short of filling the container",
     )
     parser.add_argument("--trace", metavar="FILE", help="save every allocation and free as CSV")
     parser.add_argument(
@@ -144,7 +147,7 @@ def _finish_program() -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    if args.limit is not None and args.limit < _PAGE:
+    if isinstance(args.limit, int) and args.limit < _PAGE:
         raise InvalidValueError(f"--limit is {args.limit} bytes, below the pool's page of 2MiB")
     words, is_module = _program_words(args), args.module is not None
     if args.trace is not None:

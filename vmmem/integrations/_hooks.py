@@ -22,7 +22,7 @@ def native_hooks() -> ctypes.PyDLL:
     library = ctypes.PyDLL(HOOKS_LIBRARY)
     pointer, capsule, reason = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     prototypes: dict[str, tuple[Any, ...]] = {
-        "numpy_handler": (capsule, pointer, capsule),
+        "numpy_handler": (capsule, pointer, capsule, ctypes.py_object),
         "numpy_uninstall": (None, capsule),
         "onnxruntime_select": (reason, pointer),
         "tvm_select": (reason, pointer, pointer, pointer),

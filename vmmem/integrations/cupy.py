@@ -25,7 +25,7 @@ def _storage(allocator: Allocator, nbytes: int) -> Storage:
     try:
         return allocator.storage(nbytes, stream=stream)
     except OutOfMemoryError as error:
-        reserved, limit = allocator.stats().reserved_bytes, allocator.limit or 0
+        reserved, limit = allocator.stats().reserved_bytes, int(allocator.limit or 0)
         raise cupy.cuda.memory.OutOfMemoryError(nbytes, reserved, limit) from error
 
 

@@ -15,6 +15,7 @@ from vmmem.allocators import Allocator
 from vmmem.errors import HookError
 from vmmem.integrations import _hooks
 from vmmem.manager import choose_allocator
+from vmmem.numpy_rule import huge_page_switch
 
 __all__ = ["NumPyHook", "install"]
 
@@ -58,7 +59,9 @@ class NumPyHook(_hooks.Hook):
     def __init__(self, allocator: Allocator) -> None:
         super().__init__(allocator, NumPyHook._uninstall)
         default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
-        self._handler = _hooks.native_hooks().vmmem_numpy_handler(allocator.handle, default)
+        self._handler = _hooks.native_hooks().vmmem_numpy_handler(
+            allocator.handle, default, huge_page_switch
+        )
 
     def cover_thread(self) -> None:
         """Cover the calling thread too. Pass this as a thread pool's ``initializer``."""

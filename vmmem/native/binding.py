@@ -8,12 +8,13 @@ for users, so that Ctrl-C cannot lose their results.
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from vmmem.native import _ext
 
 UNLIMITED = 2**64 - 1
+NO_DECAY = -1.0
 SUMMARY_BYTES = 1280
 DEFAULT_TYPE = 0
 
@@ -33,6 +34,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "debug_enabled": (c_bool,),
+    "parse_size": (_STATUS, c_char_p, POINTER(c_size_t)),
     "manager_set_default": (_STATUS, c_void_p),
     "manager_is_default": (c_bool, c_void_p),
     "manager_clear": (c_size_t,),
@@ -47,6 +49,10 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "allocator_reset_peaks": (None, c_void_p),
     "allocator_get_limit": (c_size_t, c_void_p),
     "allocator_set_limit": (_STATUS, c_void_p, c_size_t),
+    "allocator_has_auto_limit": (c_bool, c_void_p),
+    "allocator_set_auto_limit": (_STATUS, c_void_p),
+    "allocator_get_decay": (c_double, c_void_p),
+    "allocator_set_decay": (_STATUS, c_void_p, c_double),
     "allocator_get_cache_limit": (c_size_t, c_void_p),
     "allocator_resize_cache": (c_size_t, c_void_p, c_size_t),
     "allocator_release": (_STATUS, c_void_p, c_void_p, POINTER(c_size_t)),

@@ -1,5 +1,8 @@
 """Gives the extension the classes to instantiate, and the Python side of its slow paths."""
 
+import os
+import sys
+
 import numpy as np
 
 from vmmem import errors, manager
@@ -8,6 +11,7 @@ from vmmem.buffers import Buffer
 from vmmem.devices import Device
 from vmmem.dtypes import SCALARS, DataType, DTypeLike
 from vmmem.native import _ext
+from vmmem.numpy_rule import huge_page_switch
 from vmmem.storage.ndarray import NDArray
 from vmmem.storage.storage import Storage
 
@@ -55,4 +59,7 @@ def connect() -> None:
         get_overrides=manager.overrides.get,
         choose_allocator=manager.choose_allocator,
         allocate_storage=_allocate_storage,
+        huge_page_switch=huge_page_switch,
     )
+    if sys.version_info >= (3, 12):  # extension/forking.c gives the reason
+        os.register_at_fork(before=_ext.before_fork, after_in_parent=_ext.after_fork_in_parent)

@@ -76,7 +76,7 @@ def replay(
     buffers: Iterable[object],
     allocator: AllocatorType | str = "pooled",
     *,
-    limit: SupportsIndex | None = None,
+    limit: SupportsIndex | str | None = None,
     device: DeviceLike = "cpu",
 ) -> Replay:
     """Run a trace through a new allocator of that type, from one thread.
@@ -86,6 +86,7 @@ def replay(
     table = Lifetimes.of(buffers)
     pooled = as_allocator_type(allocator) is AllocatorType.POOLED
     target = (PooledAllocator if pooled else NaiveAllocator)(device, limit=limit)
+    target.decay = None  # The result must not depend on how long the replay takes.
     handle, counters = target.handle, CStats()
     reserved: list[int] = []
     placed: list[int] = []

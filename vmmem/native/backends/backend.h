@@ -74,8 +74,9 @@ struct stream_ops {
 
 /* What is true of a backend's memory. The allocators choose their policies from these. */
 struct backend_properties {
-    /* Newly committed pages read as zero, and the host can clear the other pages itself. */
-    bool fresh_pages_are_zero;
+    /* A page is the size of a huge page, and is made of system pages. Each of those reads as zero
+     * and takes no memory until it is written, and can be given back by itself. */
+    bool has_system_pages;
     /* Moving a page costs less than taking a new one, and never waits for a device. */
     bool moves_are_cheap;
     /* It is private memory of the process, which a forked child shares until either writes. */
@@ -88,6 +89,8 @@ struct backend_properties {
     bool host_can_fill;
     /* The memory is still mapped while the process exits. */
     bool readable_at_exit;
+    /* Its functions are a user's, and may run Python, so no thread of vmmem's may call them. */
+    bool runs_user_code;
 
     /* Only work on streams touches the memory, and a stream's id proves that it is the same stream.
      * A stream may therefore reuse what it freed without waiting. */

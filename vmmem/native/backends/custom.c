@@ -230,6 +230,7 @@ static vmmem_status create_custom(vmmem_device device, const vmmem_backend *tabl
                 /* A framework's pinned memory may be reused while its earlier copies are still
                    queued. */
                 .host_can_fill = device.type == VMMEM_CPU,
+                .runs_user_code = true,
                 .stream_ordered = on_cuda && cuda_events,
                 .has_default_stream = !on_host,
                 .serves_every_device = device.type == VMMEM_PINNED,

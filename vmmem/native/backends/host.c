@@ -4,7 +4,7 @@
 #include "backends/backend.h"
 #include "support/os.h"
 
-#define HOST_PAGE (2 * MIB)
+#define HOST_PAGE OS_HUGE_PAGE
 
 enum {
     /* One range takes at most this fraction of a limited address space. */
@@ -144,7 +144,7 @@ struct backend host_backend = {
     .device = {VMMEM_CPU, 0},
     .properties =
         {
-            .fresh_pages_are_zero = true,
+            .has_system_pages = true,
             .moves_are_cheap = true,
             .copied_on_fork = true,
             .unique_addresses = true,

@@ -27,6 +27,7 @@ vmmem_allocator *allocator_new(struct backend *backend, vmmem_allocator_type typ
         .limit = VMMEM_UNLIMITED,
         .cache_limit = VMMEM_UNLIMITED,
     };
+    decay_init(allocator);
     pthread_mutex_init(&allocator->lock, NULL);
     return allocator;
 }
@@ -34,6 +35,7 @@ vmmem_allocator *allocator_new(struct backend *backend, vmmem_allocator_type typ
 void allocator_delete(vmmem_allocator *allocator) {
     ASSERT_UNLOCKED(allocator);
     ASSERT(!allocator->holds && !allocator->deferred);
+    decay_forget(allocator);
     for (struct layer *layer = allocator->outermost, *inner; layer; layer = inner) {
         inner = layer->inner;
         if (layer->ops->destroy)

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "core/counters.h"
+#include "core/decay.h"
 #include "core/layer.h"
 #include "ranges/address_map.h"
 
@@ -31,6 +32,8 @@ struct vmmem_allocator {
     struct deferred_call *deferred;
     size_t bytes_being_taken; /* asked of the backend but not yet returned; counts to the limit */
     size_t limit, cache_limit;
+    bool auto_limit;
+    struct decay decay;
     bool permanent; /* set by vmmem_allocator_keep_handle */
     bool disposed;
 };
@@ -106,6 +109,12 @@ static inline void allocator_unlock_or_dispose(vmmem_allocator *allocator) {
 /* The idle bytes that may be kept. With no references, nobody could release them later. */
 static inline size_t idle_allowance(const vmmem_allocator *allocator) {
     return allocator->references ? allocator->cache_limit : 0;
+}
+
+/* With the lock. A layer calls this for each free, once there may be DECAY_WORTH of idle memory. */
+static inline void allocator_note_freed(vmmem_allocator *allocator, size_t nbytes) {
+    if (unlikely((allocator->decay.bytes_until_watched -= (int64_t)nbytes) < 0))
+        decay_watch(allocator);
 }
 
 /* ---- Calls into the stack ---- */

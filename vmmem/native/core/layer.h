@@ -24,10 +24,12 @@ struct request {
     void *stream;
     struct arena *arena; /* from open_arena, or NULL for the shared arena */
     enum effort effort;
-    bool zero; /* A layer that has zeroed the block clears this. */
+    bool zero;  /* A layer that has zeroed the block clears this. */
+    bool dense; /* VMMEM_DENSE */
 
     /* A layer that runs out of memory sets these, to say what is worth trying next. */
     bool over_limit;           /* The allocator's own limit refused, and not the system. */
+    bool no_headroom;          /* The automatic limit refused. */
     bool last_effort_may_help; /* EFFORT_LAST may succeed before anything is released. */
 };
 
@@ -69,9 +71,10 @@ struct layer_ops {
     vmmem_status (*alloc)(struct layer *, struct request *, void **ptr);
     /* Unlocked. A bad pointer returns VMMEM_INVALID_POINTER, likewise with no message. */
     vmmem_status (*free)(struct layer *, void *ptr);
-    /* Unlocked. Changes a live block's size without moving it, or returns false. */
-    bool (*resize)(struct layer *, void *ptr, size_t nbytes);
 
+    /* Changes a live block's size, if that is cheaper than making a new block and copying to it.
+     * Returns the block's address, which may have changed, or else NULL. */
+    void *(*resize)(struct layer *, void *ptr, size_t nbytes);
     /* Finds the live block around an address. It may give one whose padding holds the address. */
     bool (*find)(struct layer *, uintptr_t address, struct found_block *);
     void (*visit)(struct layer *, block_visitor, void *context);
@@ -87,6 +90,13 @@ struct layer_ops {
     bool (*wants_blocks_back)(struct layer *);
     /* Whether it still has addresses that the system refused to take back. */
     bool (*holds_addresses)(struct layer *);
+
+    /* These three serve core/decay.c. `tick` makes all idle memory one tick older. `decay` gives
+     * back a little of what is old enough, and returns whether there may be more. `decayable_bytes`
+     * is an estimate of what later calls could give back, and is 0 once they could not. */
+    void (*tick)(struct layer *);
+    bool (*decay)(struct layer *);
+    size_t (*decayable_bytes)(struct layer *);
 
     /* An arena keeps what one stream frees apart from other streams. A block returns to the arena
      * that its request named. Settling an arena hands its free memory to the shared arena. */

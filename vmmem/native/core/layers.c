@@ -40,7 +40,9 @@ void layer_set_bypassed(struct layer *layer, bool bypassed) {
 void allocator_read_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
     ASSERT_LOCKED(allocator);
     *stats = allocator->innermost->stats;
-    for_each_layer_with(layer, allocator, read_stats) { layer->ops->read_stats(layer, stats); }
+    for_each_layer_with(layer, allocator, read_stats) {
+        layer->ops->read_stats(layer, stats);
+    }
     stats->live_blocks = saturating_sub(stats->allocs, stats->frees);
 }
 

@@ -221,9 +221,9 @@ static vmmem_status debug_free(struct layer *layer, void *ptr) {
 }
 
 /* Moving the block gives it new guards, and puts the old address in the quarantine. */
-static bool debug_resize(struct layer *layer, void *ptr, size_t nbytes) {
+static void *debug_resize(struct layer *layer, void *ptr, size_t nbytes) {
     (void)layer, (void)ptr, (void)nbytes;
-    return false;
+    return NULL;
 }
 
 static vmmem_status debug_collect(struct layer *layer, enum collection collection) {

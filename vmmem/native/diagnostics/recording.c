@@ -84,11 +84,16 @@ static void append(vmmem_recording *recording, vmmem_event event, const char *la
 
 /* An alignment of 0 marks a free. */
 static void log_event(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
-    allocator_lock(layer->allocator);
+    ASSERT_LOCKED(layer->allocator);
     vmmem_recording *recording = as_recorder(layer)->recording;
     if (recording)
         append(recording, (vmmem_event){ptr, nbytes, alignment, NULL},
                alignment ? label_of_this_thread() : NULL);
+}
+
+static void lock_and_log(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
+    allocator_lock(layer->allocator);
+    log_event(layer, ptr, nbytes, alignment);
     allocator_unlock(layer->allocator);
 }
 
@@ -104,21 +109,22 @@ static bool recording_init(struct layer *layer) {
 
 static vmmem_status recording_alloc(struct layer *layer, struct request *request, void **ptr) {
     TRY(layer_call(layer->inner, alloc, request, ptr));
-    log_event(layer, *ptr, request->nbytes, request->alignment);
+    lock_and_log(layer, *ptr, request->nbytes, request->alignment);
     return VMMEM_OK;
 }
 
 static vmmem_status recording_free(struct layer *layer, void *ptr) {
-    log_event(layer, ptr, 0, 0);
+    lock_and_log(layer, ptr, 0, 0);
     return layer_call(layer->inner, free, ptr);
 }
 
-static bool recording_resize(struct layer *layer, void *ptr, size_t nbytes) {
-    if (!layer_call_or(false, layer->inner, resize, ptr, nbytes))
-        return false;
-    log_event(layer, ptr, 0, 0);
-    log_event(layer, ptr, nbytes, layer->allocator->backend->min_alignment);
-    return true;
+static void *recording_resize(struct layer *layer, void *ptr, size_t nbytes) {
+    void *resized = layer_call_or(NULL, layer->inner, resize, ptr, nbytes);
+    if (resized) {
+        log_event(layer, ptr, 0, 0);
+        log_event(layer, resized, nbytes, layer->allocator->backend->min_alignment);
+    }
+    return resized;
 }
 
 static const char *recording_label_of(struct layer *layer, const void *ptr) {

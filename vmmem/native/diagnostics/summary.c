@@ -65,7 +65,9 @@ static void print_totals(struct output *out, vmmem_allocator *allocator) {
     allocator_read_stats(allocator, &stats);
     print(out, "%s allocator on %s, limit %s", allocator->type == VMMEM_NAIVE ? "naive" : "pooled",
           device_name(allocator->device).text,
-          allocator->limit == VMMEM_UNLIMITED ? "none" : readable(allocator->limit).text);
+          allocator->auto_limit                 ? "auto"
+          : allocator->limit == VMMEM_UNLIMITED ? "none"
+                                                : readable(allocator->limit).text);
     print(out, "\n  live     %10s, at peak %s", readable(stats.live_bytes).text,
           readable(stats.peak_live_bytes).text);
     print(out, "\n  reserved %10s, at peak %s", readable(stats.reserved_bytes).text,

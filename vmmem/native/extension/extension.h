@@ -14,6 +14,7 @@
 #include <structmember.h>
 
 #include "calls.h"
+#include "hooks/numpy_rule.h"
 #include "threads.h"
 
 enum { MAX_DIMS = 64, INLINE_DIMS = 4 };
@@ -92,6 +93,7 @@ extern struct package {
     PyObject *elements, *find_element, *default_dtype;
     PyObject *allocator_objects, *defaults, *get_overrides, *choose_allocator;
     PyObject *allocate_storage;
+    PyObject *huge_page_switch;
 } package;
 
 extern bool debug_mode;
@@ -204,6 +206,11 @@ PyObject *py_strided_view(PyObject *module, PyObject *args);
 bool backend_table(PyObject *description, vmmem_backend *table);
 
 PyObject *py_register_backend(PyObject *module, PyObject *args);
+
+/* ---- forking.c ---- */
+
+PyObject *py_before_fork(PyObject *module, PyObject *unused);
+PyObject *py_after_fork_in_parent(PyObject *module, PyObject *unused);
 
 /* ---- buffer_protocol.c ---- */
 

@@ -16,11 +16,13 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
         const char *name;
         PyObject **slot;
     } slots[] = {
-        SLOT(naive_class),      SLOT(pooled_class),      SLOT(buffer_class), SLOT(storage_class),
-        SLOT(array_class),      SLOT(device_class),      SLOT(value_error),  SLOT(type_error),
-        SLOT(buffer_error),     SLOT(error_for_status),  SLOT(elements),     SLOT(find_element),
-        SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),     SLOT(get_overrides),
-        SLOT(choose_allocator), SLOT(allocate_storage),
+        SLOT(naive_class),      SLOT(pooled_class),      SLOT(buffer_class),
+        SLOT(storage_class),    SLOT(array_class),       SLOT(device_class),
+        SLOT(value_error),      SLOT(type_error),        SLOT(buffer_error),
+        SLOT(error_for_status), SLOT(elements),          SLOT(find_element),
+        SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),
+        SLOT(get_overrides),    SLOT(choose_allocator),  SLOT(allocate_storage),
+        SLOT(huge_page_switch),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;
@@ -62,6 +64,8 @@ static PyMethodDef functions[] = {
     {"look_up_allocator", py_look_up_allocator, METH_VARARGS, NULL},
     {"watch_overrides", py_watch_overrides, METH_NOARGS, NULL},
     {"register_backend", py_register_backend, METH_VARARGS, NULL},
+    {"before_fork", py_before_fork, METH_NOARGS, NULL},
+    {"after_fork_in_parent", py_after_fork_in_parent, METH_NOARGS, NULL},
     {"blank_buffer", py_blank_buffer, METH_NOARGS, NULL},
     {"storage_from_buffer", AS_METHOD(py_storage_from_buffer), METH_FASTCALL | METH_KEYWORDS,
      "storage_from_buffer(cls, buffer)\n--\n\n"},

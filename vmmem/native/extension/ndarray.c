@@ -141,7 +141,9 @@ static bool give_memory(NDArray *array, Allocator *allocator, size_t alignment, 
         return give_memory_in_python(array, allocator, alignment, flags, stream);
     void *data;
     struct library_call call;
-    call_begin(&call, allocator->may_wait || (flags && array->nbytes >= ZERO_WITHOUT_GIL));
+    bool takes_long = flags && array->nbytes >= ZERO_WITHOUT_GIL;
+    flags |= numpy_huge_page_flag(package.huge_page_switch, array->nbytes);
+    call_begin(&call, allocator->may_wait || takes_long);
     vmmem_status status =
         vmmem_alloc(allocator->handle, array->nbytes, alignment, flags, NULL, &data);
     if (unlikely(call.exception) && status == VMMEM_OK)

@@ -61,11 +61,13 @@ PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     Storage *storage = storage_new();
     if (!storage)
         return NULL;
+    unsigned flags =
+        (zero ? VMMEM_ZERO : 0) | numpy_huge_page_flag(package.huge_page_switch, nbytes);
     struct library_call call;
     call_begin(&call, true);
     vmmem_block *block = NULL;
-    vmmem_status status = vmmem_block_alloc(allocator->handle, nbytes, alignment,
-                                            zero ? VMMEM_ZERO : 0, (void *)stream, &block);
+    vmmem_status status =
+        vmmem_block_alloc(allocator->handle, nbytes, alignment, flags, (void *)stream, &block);
     if (call.exception)
         vmmem_block_unref(block); /* a backend raised on the way, so the caller gets no block */
     if (!call_end(&call, status)) {

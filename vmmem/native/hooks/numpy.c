@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "hooks/hooks.h"
+#include "hooks/numpy_rule.h"
 #include "support/assert.h"
 
 static const char CAPSULE_NAME[] = "mem_handler";
@@ -26,6 +27,7 @@ struct hook {
      * in place, and passes new requests on to NumPy's default. */
     atomic_bool uninstalled;
     const struct numpy_handler *fallback;
+    PyObject *huge_page_switch;
 };
 
 static bool is_uninstalled(struct hook *hook) {
@@ -34,6 +36,7 @@ static bool is_uninstalled(struct hook *hook) {
 
 static void *allocate(struct hook *hook, size_t nbytes, unsigned flags) {
     void *ptr;
+    flags |= numpy_huge_page_flag(hook->huge_page_switch, nbytes);
     vmmem_status status = vmmem_alloc(hook->allocator, nbytes, HOST_ALIGNMENT, flags, NULL, &ptr);
     return status == VMMEM_OK ? ptr : NULL;
 }
@@ -79,8 +82,10 @@ static void destroy_hook(PyObject *capsule) {
     free(hook);
 }
 
-/* `fallback` is the capsule of NumPy's default handler, which is never destroyed. */
-EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallback) {
+/* `fallback` is the capsule of NumPy's default handler, which is never destroyed. Nor is
+ * `huge_page_switch`. */
+EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallback,
+                                     PyObject *huge_page_switch) {
     const struct numpy_handler *default_handler = PyCapsule_GetPointer(fallback, CAPSULE_NAME);
     if (!default_handler)
         return NULL;
@@ -91,6 +96,7 @@ EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallb
         .handler = {"vmmem", 1, hook, hook_malloc, hook_calloc, hook_realloc, hook_free},
         .allocator = allocator,
         .fallback = default_handler,
+        .huge_page_switch = huge_page_switch,
     };
     PyObject *capsule = PyCapsule_New(&hook->handler, CAPSULE_NAME, destroy_hook);
     if (capsule)

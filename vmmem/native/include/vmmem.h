@@ -26,6 +26,15 @@ extern "C" {
 /** Allocation flag: the block reads as zero. */
 #define VMMEM_ZERO 1u
 
+/**
+ * Allocation flag: most of the block will be written, so it may get huge pages from the start.
+ * Without it, host memory gets huge pages only when it is reused after being well used.
+ */
+#define VMMEM_DENSE 2u
+
+/** As a decay: idle memory is kept. */
+#define VMMEM_NO_DECAY (-1.0)
+
 /** Room for the whole text of :c:func:`vmmem_allocator_summary`. */
 #define VMMEM_SUMMARY_BYTES 1280
 
@@ -79,7 +88,7 @@ typedef enum vmmem_allocator_type {
 typedef struct vmmem_stats {
     /** Bytes in live blocks, as requested. */
     uint64_t live_bytes;
-    /** Bytes taken from the backend, in use or idle. */
+    /** Bytes taken from the backend, in use or idle. A pool counts whole pages, written or not. */
     uint64_t reserved_bytes;
     /** Bytes that were freed but that a stream may still be using. */
     uint64_t pending_bytes;
@@ -95,7 +104,7 @@ typedef struct vmmem_stats {
     uint64_t frees;
     /** Calls that took memory from the backend. */
     uint64_t backend_allocs;
-    /** Idle pages moved to another address. */
+    /** Pages moved to another address. */
     uint64_t page_moves;
 } vmmem_stats;
 
@@ -180,6 +189,22 @@ bool vmmem_assertions_enabled(void);
  */
 void vmmem_debug_label(vmmem_allocator *allocator, const void *ptr, const char *origin);
 
+/**
+ * Read a size such as ``4096``, ``512MiB`` or ``1.5GB``. ``K``, ``M``, ``G`` and ``T``, alone or
+ * with
+ * ``iB``, count in powers of 1024, and with ``B`` in powers of 1000.
+ */
+vmmem_status vmmem_parse_size(const char *text, size_t *nbytes);
+
+/**
+ * Stop the decay thread, and wait until it is gone, for code that needs a process with no other
+ * thread. Pauses nest. ``fork`` needs none, and a forked child starts with none.
+ */
+void vmmem_decay_pause(void);
+
+/** End one pause. After the last, the thread starts again if it has work. */
+void vmmem_decay_resume(void);
+
 /* ---- Manager ---- */
 
 /**
@@ -187,7 +212,9 @@ void vmmem_debug_label(vmmem_allocator *allocator, const void *ptr, const char *
  * ``VMMEM_DEFAULT`` gives the device's default, which is the pooled one unless it was replaced.
  * The caller owns one reference.
  *
- * Fails with ``VMMEM_DEVICE_ERROR`` if the device is not available.
+ * Fails with ``VMMEM_DEVICE_ERROR`` if the device is not available. The CPU's pool takes its
+ * settings from ``VMMEM_CACHE_LIMIT`` and ``VMMEM_DECAY``, and a bad one is
+ * ``VMMEM_INVALID_ARGUMENT``.
  */
 vmmem_status vmmem_manager_get_or_create(vmmem_device device, vmmem_allocator_type type,
                                          vmmem_allocator **allocator);
@@ -261,7 +288,7 @@ vmmem_device vmmem_allocator_get_device(const vmmem_allocator *allocator);
  *
  * ``alignment`` is a power of two; the block is aligned to at least 64 bytes, or 256 on CUDA,
  * whatever is asked.
- * ``flags`` is 0 or :c:macro:`VMMEM_ZERO`.
+ * ``flags`` is 0, or any of :c:macro:`VMMEM_ZERO` and :c:macro:`VMMEM_DENSE`.
  *
  * ``stream`` is NULL on the CPU. On a CUDA device the block is ready for work on that stream, and
  * NULL is the legacy default stream; zeroing is queued on any other, and waited for on that one.
@@ -282,8 +309,9 @@ vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr);
 
 /**
  * Change the size of a block of CPU memory, keeping its contents, and store its address. A pool
- * resizes a large block where it stands if it can; a block that moves is aligned to 64 bytes. NULL
- * allocates. This counts as a free and an allocation, and after a failure ``ptr`` is still valid.
+ * resizes a large block where it stands if it can, and otherwise moves its pages rather than copy
+ * them. A block that moves is aligned to 64 bytes. NULL allocates. This counts as a free and an
+ * allocation, and after a failure ``ptr`` is still valid.
  */
 vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes, void **resized);
 
@@ -308,6 +336,24 @@ size_t vmmem_allocator_get_limit(vmmem_allocator *allocator);
  */
 vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit);
 
+/**
+ * Instead of a fixed limit, refuse to grow when the container or the machine would be nearly full.
+ * Only for a pool of pageable host memory. :c:func:`vmmem_allocator_set_limit` ends it.
+ */
+vmmem_status vmmem_allocator_set_auto_limit(vmmem_allocator *allocator);
+
+/** Whether the limit is automatic. :c:func:`vmmem_allocator_get_limit` then gives no bound. */
+bool vmmem_allocator_has_auto_limit(vmmem_allocator *allocator);
+
+/** The seconds for which memory stays idle before it goes back, or :c:macro:`VMMEM_NO_DECAY`. */
+double vmmem_allocator_get_decay(vmmem_allocator *allocator);
+
+/**
+ * Set the decay. It starts as 5 for a pool of pageable host memory, and as none for the rest. Fails
+ * with ``VMMEM_INVALID_ARGUMENT`` for a naive allocator, and for a pool over a user's backend.
+ */
+vmmem_status vmmem_allocator_set_decay(vmmem_allocator *allocator, double seconds);
+
 /** The bound on idle bytes, or :c:macro:`VMMEM_UNLIMITED`. */
 size_t vmmem_allocator_get_cache_limit(vmmem_allocator *allocator);
 
@@ -319,6 +365,7 @@ size_t vmmem_allocator_resize_cache(vmmem_allocator *allocator, size_t cache_lim
 
 /**
  * Give idle memory back, that in other threads' caches included, and store how many bytes that was.
+ * The free parts of host pages that have a block go back too, but are not counted.
  * It first waits for the work on freed blocks: on every stream if ``stream`` is NULL, else on that
  * one. Naming a stream also frees the blocks that were freed while it captured, so the graph must
  * not be launched again.

@@ -4,11 +4,11 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "manager/registry.h"
 #include "pool/thread_cache.h"
 #include "support/error.h"
+#include "support/zero_bytes.h"
 
 static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
                                                 const struct request *request, const char *cause) {
@@ -16,7 +16,9 @@ static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
     vmmem_allocator_stats(allocator, &stats);
     size_t limit = vmmem_allocator_get_limit(allocator);
     char limit_text[32] = "none";
-    if (limit != VMMEM_UNLIMITED)
+    if (vmmem_allocator_has_auto_limit(allocator))
+        snprintf(limit_text, sizeof limit_text, "auto");
+    else if (limit != VMMEM_UNLIMITED)
         snprintf(limit_text, sizeof limit_text, "%zu bytes", limit);
     char pending_text[48] = "";
     if (stats.pending_bytes)
@@ -32,10 +34,20 @@ static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
 }
 
 static vmmem_status attempt(vmmem_allocator *allocator, struct request *request, void **ptr) {
-    request->over_limit = request->last_effort_may_help = false;
+    request->over_limit = request->no_headroom = request->last_effort_may_help = false;
     vmmem_status status = layer_call(allocator_top(allocator), alloc, request, ptr);
     ASSERT(status != VMMEM_OK || is_aligned((uintptr_t)*ptr, request->alignment));
     return status;
+}
+
+static const char *cause_of_refusal(const vmmem_allocator *allocator,
+                                    const struct request *request) {
+    if (request->no_headroom)
+        return "the container or the machine would be nearly full";
+    if (!request->over_limit)
+        return "the system refused more";
+    return allocator->type == VMMEM_POOLED ? "the pages that it needs would exceed the limit"
+                                           : "it would exceed the limit";
 }
 
 /* Releasing idle memory makes the next requests slow, so it comes after everything else. */
@@ -57,18 +69,14 @@ static NOINLINE vmmem_status retry(vmmem_allocator *allocator, struct request *r
         return status;
     /* The failed attempt may have taken part of what it needed, which is now idle. */
     TRY(allocator_release(allocator, NULL, 0, &released));
-    return fail_out_of_memory(allocator, request,
-                              !request->over_limit ? "the system refused more"
-                              : allocator->type == VMMEM_POOLED
-                                  ? "the pages that it needs would exceed the limit"
-                                  : "it would exceed the limit");
+    return fail_out_of_memory(allocator, request, cause_of_refusal(allocator, request));
 }
 
 vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
                              unsigned flags, void *stream, void **ptr) {
     if (unlikely(!is_power_of_two(alignment)))
         return fail(VMMEM_INVALID_ARGUMENT, "alignment must be a power of two, got %zu", alignment);
-    if (unlikely(flags & ~VMMEM_ZERO))
+    if (unlikely(flags & ~(VMMEM_ZERO | VMMEM_DENSE)))
         return fail(VMMEM_INVALID_ARGUMENT, "flags has unknown bits: %#x", flags);
     if (unlikely(allocator->backend->current_stream) && !stream)
         TRY(allocator->backend->current_stream(allocator->backend, &stream));
@@ -83,6 +91,7 @@ vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t a
         .stream = stream,
         .effort = EFFORT_NORMAL,
         .zero = flags & VMMEM_ZERO,
+        .dense = flags & VMMEM_DENSE,
     };
     if (unlikely(nbytes > allocator->capacity || alignment > LARGEST_REQUEST))
         return fail_out_of_memory(allocator, &request, "more than the device has");
@@ -126,7 +135,8 @@ vmmem_status allocator_free(vmmem_allocator *allocator, void *ptr) {
 
 vmmem_status vmmem_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
                          unsigned flags, void *stream, void **ptr) {
-    if (likely(!flags && !stream && thread_cache_try_alloc(allocator, nbytes, alignment, ptr)))
+    if (likely(!(flags & ~VMMEM_DENSE) && !stream &&
+               thread_cache_try_alloc(allocator, nbytes, alignment, ptr)))
         return VMMEM_OK;
     return allocator_alloc(allocator, nbytes, alignment, flags, stream, ptr);
 }
@@ -138,9 +148,13 @@ vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr) {
     return allocator_free(allocator, ptr);
 }
 
-static bool resize_in_place(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
-    return nbytes <= allocator->capacity &&
-           layer_call_or(false, allocator_top(allocator), resize, ptr, nbytes);
+static void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
+    if (nbytes > allocator->capacity)
+        return NULL;
+    allocator_lock(allocator);
+    void *resized = layer_call_or(NULL, allocator_top(allocator), resize, ptr, nbytes);
+    allocator_unlock(allocator);
+    return resized;
 }
 
 vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes, void **resized) {
@@ -153,11 +167,16 @@ vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes,
     if (!allocator_find(allocator, ptr, &old) || old.base != ptr)
         return fail_not_a_block(ptr);
 
-    void *block = ptr;
-    if (!resize_in_place(allocator, ptr, nbytes)) {
-        TRY(vmmem_alloc(allocator, nbytes, alignment, 0, NULL, &block));
-        memcpy(block, ptr, min_size(old.nbytes, nbytes));
-        vmmem_free(allocator, ptr);
+    void *block = resize_without_copying(allocator, ptr, nbytes);
+    if (!block) {
+        vmmem_status status = vmmem_alloc(allocator, nbytes, alignment, 0, NULL, &block);
+        if (status == VMMEM_OK) {
+            copy_sparsely((uintptr_t)block, (uintptr_t)ptr, min_size(old.nbytes, nbytes));
+            vmmem_free(allocator, ptr);
+        } else if (!(block = resize_without_copying(allocator, ptr, nbytes))) {
+            /* Running out released idle memory, which might have been enough for the growth. */
+            return status;
+        }
     }
     *resized = block;
     return VMMEM_OK;

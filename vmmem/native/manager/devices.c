@@ -1,6 +1,7 @@
 #include "manager/devices.h"
 
 #include "manager/registry.h"
+#include "manager/settings.h"
 #include "support/error.h"
 
 struct device_entry cpu_entry = {.device = {VMMEM_CPU, 0}};
@@ -61,6 +62,12 @@ vmmem_allocator *manager_ref_default(vmmem_device device) {
 static vmmem_status create_in_table(vmmem_device device, vmmem_allocator_type type) {
     vmmem_allocator *created, *none = NULL;
     TRY(vmmem_allocator_create(device, type, &created));
+    bool is_cpu_pool = device.type == VMMEM_CPU && type == VMMEM_POOLED;
+    vmmem_status status = is_cpu_pool ? apply_environment(created) : VMMEM_OK;
+    if (status != VMMEM_OK) {
+        vmmem_allocator_unref(created);
+        return status;
+    }
     struct device_entry *entry = find_or_add_entry(device);
     if (!entry || !atomic_compare_exchange_strong(&entry->allocators[type], &none, created))
         vmmem_allocator_unref(created);

@@ -1,5 +1,6 @@
 /* Limits, and giving idle memory back. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "core/allocator.h"
 #include "support/error.h"
@@ -24,8 +25,10 @@ vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit)
         allocator_read_stats(allocator, &stats);
     }
     bool fits = stats.reserved_bytes <= limit;
-    if (fits)
+    if (fits) {
         allocator->limit = limit;
+        allocator->auto_limit = false;
+    }
     allocator_unlock(allocator);
     if (fits)
         return VMMEM_OK;
@@ -34,6 +37,62 @@ vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit)
                 "limit %zu is below what is in use: live %" PRIu64 " bytes, reserved %" PRIu64
                 " bytes",
                 limit, stats.live_bytes, stats.reserved_bytes);
+}
+
+bool vmmem_allocator_has_auto_limit(vmmem_allocator *allocator) {
+    allocator_lock(allocator);
+    bool automatic = allocator->auto_limit;
+    allocator_unlock(allocator);
+    return automatic;
+}
+
+vmmem_status vmmem_allocator_set_auto_limit(vmmem_allocator *allocator) {
+    if (allocator->type != VMMEM_POOLED || !allocator->backend->properties.has_system_pages)
+        return fail(VMMEM_INVALID_ARGUMENT,
+                    "limit can be \"auto\" only for a pool of the CPU's own memory");
+    allocator_lock(allocator);
+    allocator->limit = VMMEM_UNLIMITED;
+    allocator->auto_limit = true;
+    allocator_shrink(allocator, SIZE_MAX); /* makes the pool forget what it was granted before */
+    allocator_unlock(allocator);
+    return VMMEM_OK;
+}
+
+double vmmem_allocator_get_decay(vmmem_allocator *allocator) {
+    allocator_lock(allocator);
+    double seconds = allocator->decay.seconds;
+    allocator_unlock(allocator);
+    return seconds;
+}
+
+/* A driver shuts down in a handler that it registered before this one, and which so runs later. */
+static void pause_decay_at_exit(void) { atexit(vmmem_decay_pause); }
+
+vmmem_status vmmem_allocator_set_decay(vmmem_allocator *allocator, double seconds) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const struct backend_properties *properties = &allocator->backend->properties;
+    if (seconds != VMMEM_NO_DECAY) {
+        if (!isfinite(seconds) || seconds < 0)
+            return fail(VMMEM_INVALID_ARGUMENT,
+                        "decay must be a finite number of seconds from 0 up, got %g", seconds);
+        if (allocator->type != VMMEM_POOLED)
+            return fail(VMMEM_INVALID_ARGUMENT, "a naive allocator keeps nothing idle to decay");
+        if (properties->runs_user_code)
+            return fail(VMMEM_INVALID_ARGUMENT,
+                        "a pool over your own backend cannot decay, because vmmem's thread never "
+                        "calls a user's code; give it a cache limit, or release it");
+        if (!properties->readable_at_exit)
+            pthread_once(&once, pause_decay_at_exit);
+    }
+    allocator_lock(allocator);
+    allocator->decay.seconds = seconds;
+    if (seconds != VMMEM_NO_DECAY) {
+        allocator->decay.bytes_until_watched = 0;
+        if (layer_call(allocator_top(allocator), decayable_bytes) >= DECAY_WORTH)
+            decay_watch(allocator);
+    }
+    allocator_unlock(allocator);
+    return VMMEM_OK;
 }
 
 size_t vmmem_allocator_get_cache_limit(vmmem_allocator *allocator) {

@@ -10,20 +10,27 @@ static atomic_bool any_layer_acts_at_exit;
     list_for_each(allocator, &allocators, vmmem_allocator, in_registry)
 
 static void tell_layers_of_fork(vmmem_allocator *allocator, enum fork_phase phase) {
-    for_each_layer_with(layer, allocator, at_fork) { layer->ops->at_fork(layer, phase); }
+    for_each_layer_with(layer, allocator, at_fork) {
+        layer->ops->at_fork(layer, phase);
+    }
 }
 
 /* Holding every lock across the fork means that the child finds no change half made. */
 static void before_fork(void) {
+    vmmem_decay_pause();
     pthread_mutex_lock(&registry_lock);
     pthread_mutex_lock(&cache_table_lock);
     for_each_allocator(allocator) {
         allocator_lock(allocator);
         tell_layers_of_fork(allocator, FORK_PREPARE);
     }
+    decay_lock();
 }
 
 static void after_fork(enum fork_phase phase) {
+    if (phase == FORK_CHILD)
+        decay_reset_in_child();
+    decay_unlock();
     for_each_allocator(allocator) {
         tell_layers_of_fork(allocator, phase);
         if (phase == FORK_CHILD)
@@ -32,6 +39,8 @@ static void after_fork(enum fork_phase phase) {
     }
     pthread_mutex_unlock(&cache_table_lock);
     pthread_mutex_unlock(&registry_lock);
+    if (phase == FORK_PARENT)
+        vmmem_decay_resume();
 }
 
 static void after_fork_in_parent(void) { after_fork(FORK_PARENT); }

@@ -1,7 +1,8 @@
 /* The list of all allocators, for what concerns them all: fork, exit, clearing, and finding the
  * owner of a pointer.
  *
- * Locks are taken in this order: registry_lock, then cache_table_lock, then an allocator's. */
+ * Locks are taken in this order: registry_lock, then cache_table_lock, then an allocator's, then
+ * decay_lock. */
 #pragma once
 
 #include "core/allocator.h"

@@ -32,7 +32,9 @@ NOINLINE vmmem_status pool_add_range(struct pool *pool, struct arena *arena,
     /* A range starts on a page, so only a larger alignment than that needs extra room. */
     size_t needed = placement->size + saturating_sub(placement->alignment, pool_page_size(pool));
     size_t zone_bytes = 0;
-    for_each_range(range, pool) { zone_bytes += range->zone == zone ? range->size : 0; }
+    for_each_range(range, pool) {
+        zone_bytes += range->zone == zone ? range->size : 0;
+    }
     struct range *range;
     TRY(range_create(pool->pages.backend, needed, max_size(zone_bytes, first_range_bytes[zone]),
                      &range));

@@ -5,7 +5,7 @@
 
 void arena_init(struct pool *pool, struct arena *arena) {
     idle_list_init(&arena->idle);
-    slab_lists_init(&arena->slabs);
+    slab_lists_init(&arena->slabs, SIZE_MAX);
     for (unsigned zone = 0; zone < ZONE_COUNT; zone++)
         heap_init(&arena->heaps[zone]);
     list_append(&pool->arenas, &arena->link);

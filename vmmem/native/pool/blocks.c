@@ -1,12 +1,11 @@
-/* Allocating, freeing and resizing a block, when the thread cache's fast path could not do it.
+/* Allocating and freeing a block, when the thread cache's fast path could not do it.
  * A block of up to SMALL_MAX bytes is a slot in a slab. A larger one is a span of its own. */
-#include <string.h>
-
 #include "pool/cache_table.h"
 #include "pool/pool.h"
+#include "ranges/system_pages.h"
 
-/* From this size a zeroed block takes fresh pages, so that what is never touched costs nothing. */
-#define LAZY_ZERO_MIN (32 * MIB)
+/* A smaller zeroed block is simply written, because it shares its system pages with others. */
+#define LAZY_ZERO_MIN (2 * GRANULE)
 
 /* How many larger size classes a request may take a cached slot from. */
 enum { LARGER_CLASSES_TRIED = 2 };
@@ -19,9 +18,10 @@ static void lock_and_merge_counters(struct pool *pool, struct thread_cache *cach
 }
 
 static struct thread_cache *usable_cache(struct pool *pool, struct thread_cache *cache) {
-    if (!pool_uses_caches(pool))
+    if (!pool_uses_caches(pool) || (!cache && !(cache = cache_attach(pool))))
         return NULL;
-    return cache ? cache : cache_attach(pool);
+    cache_claim_share(pool, cache);
+    return cache;
 }
 
 /* Cached slots keep their slabs in use, so a request may fail although little is live. Each call
@@ -90,6 +90,7 @@ static NOINLINE bool free_slot(struct pool *pool, struct thread_cache *cache, st
     if (!slab_live_slot(slab, ptr, &slot, &nbytes))
         return false;
     count_free(&pool->layer.stats, nbytes);
+    pool_note_freed(pool, nbytes);
     pool_poison(pool, (uintptr_t)ptr, slab->entry.slot_size);
     cache = usable_cache(pool, cache);
     if (cache)
@@ -101,35 +102,30 @@ static NOINLINE bool free_slot(struct pool *pool, struct thread_cache *cache, st
 
 /* ---- Large blocks ---- */
 
-static void set_map_cells(struct pool *pool, const struct span *span, struct map_entry *entry) {
-    for (uintptr_t address = span_start(span), end = span_end(span); address < end;
-         address = align_up(address + 1, MAP_STRIDE))
-        address_map_set(pool->map, address, GRANULE, entry);
-}
-
-static NOINLINE void clear_unless_known_zero(uintptr_t start, size_t nbytes,
-                                             struct window claimed) {
-    const struct range *range = claimed.range;
-    for (uintptr_t end = start + nbytes, next; start < end; start = next) {
-        size_t page = page_at(range, start);
-        next = min_size(end, page_address(range, page + 1));
-        if (page < claimed.first || page >= claimed.end || !range->pages[page].known_zero)
-            memset((void *)start, 0, next - start);
-    }
+static bool wants_huge_pages(const struct pool *pool, const struct request *request) {
+    return request->nbytes > OS_HUGE_PAGE && pool->pages.backend->properties.has_system_pages &&
+           os_huge_pages() >= (request->dense ? OS_HUGE_IF_ADVISED : OS_HUGE_ALWAYS);
 }
 
 static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *request, void **ptr) {
     /* If fresh pages are not zero, the manager has the backend clear the whole block. */
-    bool zero = request->zero && pool->pages.backend->properties.fresh_pages_are_zero;
+    bool zero = request->zero && pool->pages.backend->properties.has_system_pages;
+    size_t nbytes = max_size(request->nbytes, 1), size = align_up(nbytes, GRANULE);
     struct placement placement = {
-        .size = align_up(max_size(request->nbytes, 1), GRANULE),
+        .size = size,
         .alignment = max_size(request->alignment, GRANULE),
         .kind = SPAN_BLOCK,
-        .fill = !zero                             ? FILL_ANY
-                : request->nbytes < LAZY_ZERO_MIN ? FILL_NOTING_ZERO
-                                                  : FILL_FRESH,
+        .fill = !zero                       ? FILL_ANY
+                : nbytes < ALWAYS_FRESH_MIN ? FILL_NOTING_ZERO
+                                            : FILL_FRESH,
+        .wants_huge_pages = wants_huge_pages(pool, request),
+        .offset_unit = pool->staggers ? request->alignment : 0,
+        .slack = size - nbytes,
     };
     lock_and_merge_counters(pool, cache_of_this_thread(pool));
+    /* Blocks whose sizes add up to exactly the limit must still fit it. */
+    placement.may_add_granule =
+        pool->layer.allocator->limit == VMMEM_UNLIMITED && request->effort != EFFORT_LAST;
     vmmem_status status;
     bool flushed_all = false;
     do
@@ -139,14 +135,16 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
     if (likely(status == VMMEM_OK)) {
         span->entry.owner = pool->layer.allocator;
         span->requested = request->nbytes;
-        set_map_cells(pool, span, &span->entry);
+        span->offset = (uint16_t)placement.offset;
+        span->wants_huge_pages = placement.wants_huge_pages;
+        pool_set_map_cells(pool, span, &span->entry);
         count_alloc(&pool->layer.stats, request->nbytes);
-        *ptr = (void *)span_start(span);
-        pool_unpoison(pool, span_start(span), request->nbytes);
+        *ptr = (void *)block_start(span);
+        pool_unpoison(pool, block_start(span), request->nbytes);
     }
     allocator_unlock(pool->layer.allocator);
     if (status == VMMEM_OK && zero) {
-        clear_unless_known_zero((uintptr_t)*ptr, request->nbytes, placement.claimed);
+        clear_block((uintptr_t)*ptr, request->nbytes, placement.claimed);
         request->zero = false;
     }
     return status;
@@ -154,26 +152,13 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
 
 static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
     ASSERT(span->kind == SPAN_BLOCK);
-    if (span_start(span) != (uintptr_t)ptr)
+    if (block_start(span) != (uintptr_t)ptr)
         return false;
     count_free(&pool->layer.stats, span->requested);
-    set_map_cells(pool, span, NULL);
+    pool_note_freed(pool, span->requested);
+    pool_set_map_cells(pool, span, NULL);
     pool_poison(pool, span_start(span), span->size);
     pool_unplace(pool, span);
-    return true;
-}
-
-static bool resize_span(struct pool *pool, struct span *span, size_t nbytes) {
-    set_map_cells(pool, span, NULL);
-    bool resized = pool_resize_span(pool, span, align_up(nbytes, GRANULE));
-    set_map_cells(pool, span, &span->entry);
-    if (!resized)
-        return false;
-    pool_poison(pool, span_start(span), span->requested);
-    pool_unpoison(pool, span_start(span), nbytes);
-    count_free(&pool->layer.stats, span->requested);
-    count_alloc(&pool->layer.stats, nbytes);
-    span->requested = nbytes;
     return true;
 }
 
@@ -186,6 +171,12 @@ static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *requ
     /* There may be room for the block as a span, though not for a slab of its class. */
     if (unlikely(status == VMMEM_OUT_OF_MEMORY && request->effort == EFFORT_LAST))
         return alloc_span(pool, request, ptr);
+    if (unlikely(request->zero) && status == VMMEM_OK && request->nbytes >= LAZY_ZERO_MIN &&
+        pool->pages.backend->properties.has_system_pages) {
+        struct slab *slab = as_slab(address_map_get(pool->map, (uintptr_t)*ptr));
+        clear_block((uintptr_t)*ptr, request->nbytes, (struct window){.range = slab->span->range});
+        request->zero = false;
+    }
     return status;
 }
 
@@ -213,17 +204,4 @@ vmmem_status pool_free(struct layer *layer, void *ptr) {
     pool_enforce_cache_limit(pool);
     allocator_unlock_or_dispose(allocator);
     return freed ? VMMEM_OK : VMMEM_INVALID_POINTER;
-}
-
-bool pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
-    struct pool *pool = as_pool(layer);
-    struct map_entry *entry = address_map_get(pool->map, (uintptr_t)ptr);
-    ASSERT(entry && entry->owner == layer->allocator);
-    if (entry->slot_size || nbytes <= SMALL_MAX)
-        return false;
-    lock_and_merge_counters(pool, cache_of_this_thread(pool));
-    bool resized = resize_span(pool, as_span(entry), nbytes);
-    pool_enforce_cache_limit(pool);
-    allocator_unlock(layer->allocator);
-    return resized;
 }

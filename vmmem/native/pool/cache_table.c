@@ -53,7 +53,9 @@ static bool make_room_for_one(struct cache_table *table) {
                                      max_size(2 * table->bucket_count, FIRST_BUCKET_COUNT)};
     if (!(larger.buckets = calloc(larger.bucket_count, sizeof *larger.buckets)))
         return false;
-    for_each_in_table(cache, table) { insert(&larger, cache); }
+    for_each_in_table(cache, table) {
+        insert(&larger, cache);
+    }
     free(table->buckets);
     table->buckets = larger.buckets;
     table->bucket_count = larger.bucket_count;
@@ -71,7 +73,7 @@ static NOINLINE void free_orphans(struct cache_table *table) {
         table->cache_count--;
         if (current_cache == cache)
             current_cache = &no_cache;
-        free(cache);
+        cache_destroy(cache);
     }
 }
 
@@ -98,7 +100,7 @@ static void at_thread_exit(void *exiting_table) {
     for_each_in_table(cache, table) {
         struct pool *pool = load_relaxed(&cache->pool);
         if (!pool) {
-            free(cache);
+            cache_destroy(cache);
             continue;
         }
         allocator_lock(pool->layer.allocator);
@@ -141,7 +143,7 @@ struct thread_cache *cache_attach(struct pool *pool) {
 
 void caches_abandon_others(struct pool *pool) {
     for_each_cache(cache, pool) {
-        if (!cache->slabs.abandoned && cache->table != own_table)
+        if (!cache->abandoned && cache->table != own_table)
             cache_abandon(pool, cache);
     }
 }
@@ -158,8 +160,8 @@ static void make_orphan(struct thread_cache *cache) {
 void caches_disown(struct pool *pool) {
     pthread_mutex_lock(&cache_table_lock);
     for_each_cache(cache, pool) {
-        if (cache->slabs.abandoned)
-            free(cache);
+        if (cache->abandoned)
+            cache_destroy(cache);
         else
             make_orphan(cache);
     }

@@ -6,6 +6,7 @@ struct tally {
     size_t free_spans, placed_bytes;
     size_t live_blocks, live_bytes;
     size_t cached_slots, partial_slabs, class_bytes[CLASS_COUNT];
+    size_t cache_capacity, active_caches;
     size_t resident_pages, idle_pages, idle_runs;
 };
 
@@ -46,7 +47,8 @@ static vmmem_status check_slab(struct pool *pool, const struct span *span, struc
 
 static vmmem_status check_block(struct pool *pool, const struct span *span, struct tally *tally) {
     VERIFY(span->entry.owner == pool->layer.allocator && !span->entry.slot_size);
-    VERIFY(span->size == align_up(max_size(span->requested, 1), GRANULE));
+    VERIFY(span->size == align_up(span->offset + max_size(span->requested, 1), GRANULE));
+    VERIFY(span->offset < GRANULE);
     for (uintptr_t address = span_start(span); address < span_end(span);
          address = align_up(address + 1, MAP_STRIDE))
         VERIFY(address_map_get(pool->map, address) == &span->entry);
@@ -57,6 +59,7 @@ static vmmem_status check_block(struct pool *pool, const struct span *span, stru
 
 static vmmem_status check_pages_in_use(const struct span *span) {
     const struct range *range = span->range;
+    VERIFY(page_at_or_after(range, span_end(span)) <= range->pages_reached);
     for (size_t page = page_at(range, span_start(span));
          page < page_at_or_after(range, span_end(span)); page++)
         VERIFY(range->pages[page].state == PAGE_RESIDENT && !range->pages[page].idle_run);
@@ -114,14 +117,17 @@ static vmmem_status check_range(struct pool *pool, const struct range *range, st
 }
 
 static vmmem_status check_slab_lists(const struct slab_lists *lists, struct tally *listed) {
+    size_t bytes = 0;
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
         list_for_each(slab, &lists->partial[size_class], struct slab, link) {
-            VERIFY(link_is_sound(&slab->link) && !lists->abandoned);
+            VERIFY(link_is_sound(&slab->link));
             VERIFY(slab->lists == lists && slab->size_class == size_class);
             VERIFY(slab->taken < slab->slots);
             listed->partial_slabs++;
+            bytes += slab->span->size;
         }
     }
+    VERIFY(bytes == lists->bytes && bytes <= lists->capacity);
     return VMMEM_OK;
 }
 
@@ -131,7 +137,7 @@ static vmmem_status check_cache(struct pool *pool, const struct thread_cache *ca
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
         const struct cache_bin *bin = &cache->bins[size_class];
         VERIFY(bin->bottom <= bin->top && bin->top <= bin->limit);
-        VERIFY(bin->limit - bin->bottom == BIN_SLOTS);
+        VERIFY(bin->limit - bin->bottom == cache->bin_depth);
         cached_bytes += (size_t)(bin->top - bin->bottom) * bin->slot_size;
         for (const struct slot *slot = bin->bottom; slot < bin->top; slot++) {
             struct map_entry *entry = address_map_get(pool->map, (uintptr_t)slot->ptr);
@@ -143,7 +149,9 @@ static vmmem_status check_cache(struct pool *pool, const struct thread_cache *ca
             listed->cached_slots++;
         }
     }
-    VERIFY(cached_bytes <= CACHE_BYTES && cache->room == CACHE_BYTES - cached_bytes);
+    VERIFY(cached_bytes <= cache->capacity && cache->room == cache->capacity - cached_bytes);
+    listed->cache_capacity += cache->capacity;
+    listed->active_caches += cache->active;
     return check_slab_lists(&cache->slabs, listed);
 }
 
@@ -162,7 +170,9 @@ static vmmem_status check_arena(const struct arena *arena, struct tally *listed)
 
 static vmmem_status check_structures(struct pool *pool) {
     struct tally found = {0}, listed = {0};
-    for_each_range(range, pool) { TRY(check_range(pool, range, &found)); }
+    for_each_range(range, pool) {
+        TRY(check_range(pool, range, &found));
+    }
 
     list_for_each(arena, &pool->arenas, struct arena, link) {
         TRY(check_arena(arena, &listed));
@@ -173,6 +183,8 @@ static vmmem_status check_structures(struct pool *pool) {
     VERIFY(found.free_spans == listed.free_spans);
     VERIFY(found.partial_slabs == listed.partial_slabs);
     VERIFY(found.cached_slots == listed.cached_slots);
+    VERIFY(listed.cache_capacity == pool->shares.given && pool->shares.given <= ALL_CACHES_BYTES);
+    VERIFY(listed.active_caches == pool->shares.active);
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++)
         VERIFY(found.class_bytes[size_class] == pool->class_bytes[size_class]);
     VERIFY(found.idle_runs == listed.idle_runs);

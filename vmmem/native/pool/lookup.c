@@ -12,12 +12,12 @@ bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block
     const struct range *range = container_of(node, struct range, in_pool);
     if (range->pages[page_at(range, address)].state != PAGE_RESIDENT)
         return false;
-    struct map_entry *entry = address_map_search_down(
-        pool->map, address, max_size(range->base, align_down(address, MAP_STRIDE)));
+    struct map_entry *entry = pool_entry_at_or_before(pool, range, address);
     if (!entry)
         return false;
     if (!entry->slot_size) {
-        *block = (struct found_block){(void *)entry->start, as_span(entry)->requested};
+        *block =
+            (struct found_block){(void *)block_start(as_span(entry)), as_span(entry)->requested};
         return true;
     }
     struct slab *slab = as_slab(entry);
@@ -42,7 +42,7 @@ void pool_visit(struct layer *layer, block_visitor visit, void *context) {
     for_each_range(range, as_pool(layer)) {
         for (const struct span *span = range->first; span; span = span->right) {
             if (span->kind == SPAN_BLOCK)
-                visit(context, (struct found_block){(void *)span_start(span), span->requested});
+                visit(context, (struct found_block){(void *)block_start(span), span->requested});
             else if (span->kind == SPAN_SLAB)
                 visit_slots(span->slab, visit, context);
         }

@@ -15,6 +15,9 @@
 /* The budget is the peak need, plus 1/SLACK_SHARE of it, plus one page. */
 enum { SLACK_SHARE = 32 };
 
+/* How far past its budget the pool grows before it releases the free parts of pages. */
+enum { WASTE_SHARE = 16, WASTE_PAGES = 4 };
+
 /* ---- Choosing a hole ---- */
 
 static struct span *find_hole(struct arena *arena, const struct placement *placement) {
@@ -26,6 +29,33 @@ static uintptr_t start_in(const struct span *hole, const struct placement *place
     return align_up(span_start(hole), placement->alignment);
 }
 
+/* Spans start on 4 KiB boundaries, which all fall in one set of the processor's first cache. Arrays
+ * that are walked in step would keep evicting each other there. So a block starts at some offset in
+ * its span. That depends on the span's address, so the same hole gives the same block again. */
+static size_t offset_in(const struct span *hole, const struct placement *placement) {
+    if (!placement->offset_unit)
+        return 0;
+    uintptr_t start = start_in(hole, placement);
+    uint64_t hash = (start - hole->range->base) / GRANULE * UINT64_C(0x9e3779b97f4a7c15);
+    size_t offset = (hash ^ hash >> 29) * UINT64_C(0xbf58476d1ce4e5b9) >> (64 - GRANULE_SHIFT);
+    bool has_granule = placement->may_add_granule && start + placement->size < span_end(hole);
+    if (offset > placement->slack && !has_granule)
+        offset = offset * (placement->slack + 1) / GRANULE;
+    return align_down(offset, placement->offset_unit);
+}
+
+static size_t span_size(const struct placement *placement) {
+    return placement->size + (placement->offset > placement->slack ? GRANULE : 0);
+}
+
+/* Sets the placement's offset and window for a hole. */
+static void fit_to(const struct span *hole, struct placement *placement) {
+    uintptr_t start = start_in(hole, placement);
+    placement->offset = offset_in(hole, placement);
+    placement->claimed = window_in(hole, start, start + span_size(placement));
+}
+
+/* Without the granule that an offset may add. */
 static struct window window_for(const struct span *hole, const struct placement *placement) {
     uintptr_t start = start_in(hole, placement);
     return window_in(hole, start, start + placement->size);
@@ -77,7 +107,7 @@ static vmmem_status choose_hole(struct pool *pool, struct request *request,
     if (!*hole)
         TRY(paging ? pool_add_range(pool, arena, placement, hole)
                    : pool_add_segment(pool, request, arena, placement, hole));
-    placement->claimed = window_for(*hole, placement);
+    fit_to(*hole, placement);
     return VMMEM_OK;
 }
 
@@ -87,7 +117,7 @@ static vmmem_status choose_hole(struct pool *pool, struct request *request,
 static bool prepare_records(struct pool *pool, struct span *hole,
                             const struct placement *placement) {
     return heap_prepare(heap_of(hole)) &&
-           address_map_prepare(pool->map, start_in(hole, placement), placement->size);
+           address_map_prepare(pool->map, start_in(hole, placement), span_size(placement));
 }
 
 /* If the window has a lost page, covers it with a span that is never freed, so that no later
@@ -101,9 +131,9 @@ static bool exclude_lost_page(struct pool *pool, struct span *hole, struct windo
     return true;
 }
 
-/* The pages that will be in use once the span is placed. */
-static size_t pages_needed(const struct pool *pool, const struct placement *placement) {
-    return pool->pages.resident - pool->pages.idle + window_pages(placement->claimed);
+/* The pages that will be in use once a window is claimed. */
+static size_t pages_needed(const struct pool *pool, struct window claimed) {
+    return pool->pages.resident - pool->pages.idle + window_pages(claimed);
 }
 
 /* How many pages the pool may hold before it moves idle ones rather than takes new ones. Where a
@@ -115,32 +145,57 @@ static size_t page_budget(const struct pool *pool, const struct request *request
     return pool_pages_in(pool, peak + peak / SLACK_SHARE) + 1;
 }
 
-static struct claim claim_for(const struct pool *pool, const struct request *request,
-                              const struct placement *placement) {
+static struct claim claim_for(const struct pool *pool, const struct request *request, size_t more) {
     return (struct claim){
-        .fill = placement->fill,
-        .budget = page_budget(pool, request, placement->size),
+        .budget = page_budget(pool, request, more),
         .limit = pool_pages_in(pool, pool->layer.allocator->limit),
     };
+}
+
+struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge) {
+    return (struct expectation){
+        .inner = {range, page_at(range, start) + 1, page_at(range, start + size - 1)},
+        .huge = huge,
+        .fresh = size >= ALWAYS_FRESH_MIN,
+    };
+}
+
+static struct expectation expectation_in(const struct span *hole,
+                                         const struct placement *placement) {
+    return pool_expectation(hole->range, start_in(hole, placement), span_size(placement),
+                            placement->wants_huge_pages);
+}
+
+/* Holes that are too short for a whole page have memory that cannot be moved. If there is so much
+ * of it that the pool grows well past its budget, some of it goes back to make up for that. */
+static void make_up_for_growth(struct pool *pool, size_t resident_before, size_t budget) {
+    size_t growth = saturating_sub(pool->pages.resident, resident_before);
+    if (growth && saturating_sub(pool->pages.resident, budget) > budget / WASTE_SHARE + WASTE_PAGES)
+        pool_release_free_parts(pool, pool->pages.now, 2 * growth << pool->page_shift, SIZE_MAX);
 }
 
 /* The general case: chooses a hole, and fills its absent pages. */
 static NOINLINE vmmem_status claim_hole(struct pool *pool, struct request *request,
                                         struct placement *placement, struct span **hole) {
     TRY(choose_hole(pool, request, placement, hole));
-    struct claim claim = claim_for(pool, request, placement);
+    struct claim claim = claim_for(pool, request, placement->size);
+    claim.fill = placement->fill;
     /* Before growing past the budget, see whether cached slots are all that keeps pages in use. */
-    if (pages_needed(pool, placement) > max_size(claim.budget, pool->pages.resident) &&
+    if (pages_needed(pool, placement->claimed) > max_size(claim.budget, pool->pages.resident) &&
         cache_drain_own(pool))
         TRY(choose_hole(pool, request, placement, hole));
 
     for (;;) {
-        request->over_limit = pages_needed(pool, placement) > claim.limit;
+        request->over_limit = pages_needed(pool, placement->claimed) > claim.limit;
         if (request->over_limit || !prepare_records(pool, *hole, placement) ||
             (request->effort == EFFORT_WARM && pages_count_absent(placement->claimed)))
             return VMMEM_OUT_OF_MEMORY;
+        claim.expected = expectation_in(*hole, placement);
+        size_t resident_before = pool->pages.resident;
         vmmem_status status =
             pages_claim(&pool->pages, &(*hole)->arena->idle, placement->claimed, &claim);
+        if (status == VMMEM_OK)
+            make_up_for_growth(pool, resident_before, claim.budget);
         if (status == VMMEM_OK || !exclude_lost_page(pool, *hole, placement->claimed))
             return status;
         TRY(choose_hole(pool, request, placement, hole));
@@ -153,9 +208,10 @@ static bool claim_warm_hole(struct pool *pool, struct arena *arena, struct place
     *hole = find_hole(arena, placement);
     if (unlikely(!*hole || placement->fill != FILL_ANY))
         return false;
-    placement->claimed = window_for(*hole, placement);
+    fit_to(*hole, placement);
+    struct expectation expected = expectation_in(*hole, placement);
     return prepare_records(pool, *hole, placement) &&
-           pages_claim_if_idle(&pool->pages, &arena->idle, placement->claimed);
+           pages_claim_if_idle(&pool->pages, &arena->idle, placement->claimed, &expected);
 }
 
 /* ASan's shadow memory for a whole range would take GiBs, so addresses are poisoned only when they
@@ -167,24 +223,37 @@ static void poison_up_to(struct pool *pool, struct window claimed) {
     range->poisoned_bytes = end;
 }
 
-static void count_placed(struct pool *pool, const struct placement *placement) {
+void pool_count_placed(struct pool *pool, struct window claimed, size_t more) {
     if (POISONING)
-        poison_up_to(pool, placement->claimed);
-    pool->placed_bytes += placement->size;
+        poison_up_to(pool, claimed);
+    claimed.range->pages_reached = max_size(claimed.range->pages_reached, claimed.end);
+    pool->placed_bytes += more;
     pool->peak_placed_bytes = max_size(pool->peak_placed_bytes, pool->placed_bytes);
+}
+
+bool pool_claim_window(struct pool *pool, struct window window, size_t more,
+                       struct expectation expected) {
+    struct claim claim = claim_for(pool, &(struct request){.effort = EFFORT_NORMAL}, more);
+    claim.expected = expected;
+    return pages_needed(pool, window) <= claim.limit &&
+           pages_claim(&pool->pages, &pool->shared.idle, window, &claim) == VMMEM_OK;
 }
 
 vmmem_status pool_place(struct pool *pool, struct request *request, struct placement *placement) {
     ASSERT_POOL_LOCKED(pool);
     ASSERT(placement->size && is_aligned(placement->size, GRANULE));
     ASSERT(is_power_of_two(placement->alignment) && placement->alignment >= GRANULE);
+    request->no_headroom = !pool_has_headroom(pool, placement->size);
+    if (unlikely(request->no_headroom))
+        return VMMEM_OUT_OF_MEMORY;
     struct span *hole;
     if (unlikely(!claim_warm_hole(pool, request->arena, placement, &hole)))
         TRY(claim_hole(pool, request, placement, &hole));
-    placement->span = heap_carve(heap_of(hole), hole, start_in(hole, placement), placement->size,
-                                 placement->kind);
-    placement->span->arena = request->arena;
-    count_placed(pool, placement);
+    struct span *span = placement->span = heap_carve(heap_of(hole), hole, start_in(hole, placement),
+                                                     span_size(placement), placement->kind);
+    span->arena = request->arena;
+    pool_note_change(pool, span->range, span_start(span), span_end(span));
+    pool_count_placed(pool, placement->claimed, span->size);
     return VMMEM_OK;
 }
 
@@ -193,39 +262,13 @@ void pool_unplace(struct pool *pool, struct span *span) {
     ASSERT(span->kind == SPAN_BLOCK || span->kind == SPAN_SLAB);
     uintptr_t start = span_start(span), end = span_end(span);
     pool->placed_bytes -= span->size;
+    pool_note_change(pool, span->range, start, end);
     struct span *hole = heap_free(heap_of(span), span);
     pages_make_idle(&pool->pages, &hole->arena->idle, window_in(hole, start, end));
     pool_hole_changed(pool, hole);
 }
 
-/* ---- Resizing and compacting ---- */
-
-static bool grow(struct pool *pool, struct span *span, size_t more) {
-    struct span *hole = span->right;
-    if (!hole || hole->kind != SPAN_FREE || hole->size < more)
-        return false;
-    struct placement added = {.size = more, .alignment = GRANULE};
-    added.claimed = window_for(hole, &added);
-    struct claim claim = claim_for(pool, &(struct request){.effort = EFFORT_NORMAL}, &added);
-    if (pages_needed(pool, &added) > claim.limit || !prepare_records(pool, hole, &added) ||
-        pages_claim(&pool->pages, &hole->arena->idle, added.claimed, &claim) != VMMEM_OK)
-        return false;
-    heap_grow(heap_of(span), span, span_end(span) + more);
-    count_placed(pool, &added);
-    return true;
-}
-
-bool pool_resize_span(struct pool *pool, struct span *span, size_t size) {
-    ASSERT_POOL_LOCKED(pool);
-    ASSERT(span->kind == SPAN_BLOCK && is_aligned(size, GRANULE));
-    if (zone_for(size) != span->range->zone || !heap_prepare(heap_of(span)))
-        return false;
-    if (size > span->size)
-        return grow(pool, span, size - span->size);
-    if (size < span->size)
-        pool_unplace(pool, heap_split(heap_of(span), span, span_start(span) + size));
-    return true;
-}
+/* ---- Compacting ---- */
 
 size_t pool_gather_idle(struct pool *pool) {
     ASSERT_POOL_LOCKED(pool);

@@ -17,9 +17,11 @@ static bool pool_init(struct layer *layer) {
      */
     bool plain_host_memory = properties->unique_addresses && properties->host_only;
     pool->supports_caches = plain_host_memory && os_has_global_barrier();
-    pool->poisons = plain_host_memory;
+    pool->poisons = pool->staggers = plain_host_memory;
     pool->page_shift = floor_log2(backend->page_size);
-    pool->pages = (struct page_store){.backend = backend, .shared_idle = &pool->shared.idle};
+    pool->pages =
+        (struct page_store){.backend = backend, .shared_idle = &pool->shared.idle, .now = 1};
+    pool_forget_headroom(pool);
     address_tree_init(&pool->ranges);
     list_init(&pool->empty_segments);
     list_init(&pool->caches);
@@ -58,10 +60,11 @@ static void pool_reset_peaks(struct layer *layer) {
 
 NOINLINE void pool_trim(struct pool *pool, size_t keep) {
     ASSERT_POOL_LOCKED(pool);
+    pool_forget_headroom(pool);
     if (pool->pages.backend->paging)
         pages_trim(&pool->pages, keep);
     else
-        pool_trim_segments(pool, keep);
+        pool_trim_segments(pool, keep, pool->pages.now);
 }
 
 NOINLINE void pool_flush_caches(struct pool *pool) {
@@ -76,8 +79,10 @@ static void pool_shrink(struct layer *layer, size_t reserved) {
     pool_flush_caches(pool);
     size_t in_use = pool->pages.resident - pool->pages.idle;
     pool_trim(pool, saturating_sub(pool_pages_in(pool, reserved), in_use));
-    if (!reserved)
-        pool_release_unused_addresses(pool);
+    if (reserved)
+        return;
+    pool_release_free_parts(pool, pool->pages.now, SIZE_MAX, SIZE_MAX);
+    pool_release_unused_addresses(pool);
 }
 
 static size_t pool_compact(struct layer *layer) {
@@ -94,14 +99,25 @@ static bool pool_holds_addresses(struct layer *layer) {
     return !list_is_empty(&as_pool(layer)->ranges.nodes);
 }
 
+static void mark_pages_forked(struct pool *pool) {
+    for_each_range(range, pool) {
+        for (const struct span *span = range->first; span; span = span->right)
+            if (span->kind != SPAN_FREE)
+                pages_mark_forked((struct window){range, page_at(range, span_start(span)),
+                                                  page_at_or_after(range, span_end(span))});
+    }
+}
+
 /* The child gets the live blocks, but neither the idle pages nor the other threads' caches. */
 static void pool_at_fork(struct layer *layer, enum fork_phase phase) {
     struct pool *pool = as_pool(layer);
     bool copied = pool->pages.backend->properties.copied_on_fork;
     if (phase == FORK_PREPARE) {
         caches_stop(pool);
-        if (copied)
+        if (copied) {
             pages_exclude_from_fork(&pool->pages);
+            mark_pages_forked(pool);
+        }
         return;
     }
     if (copied)
@@ -109,7 +125,7 @@ static void pool_at_fork(struct layer *layer, enum fork_phase phase) {
     if (phase == FORK_CHILD)
         caches_abandon_others(pool);
     if (phase == FORK_CHILD && copied)
-        pages_trim(&pool->pages, 0);
+        pool_trim(pool, 0);
     caches_resume(pool);
 }
 
@@ -125,6 +141,9 @@ const struct layer_ops pool_layer = {
     .compact = pool_compact,
     .wants_blocks_back = pool_wants_blocks_back,
     .holds_addresses = pool_holds_addresses,
+    .tick = pool_tick,
+    .decay = pool_decay,
+    .decayable_bytes = pool_decayable_bytes,
     .open_arena = pool_open_arena,
     .settle_arena = pool_settle_arena,
     .close_arena = pool_close_arena,

@@ -2,11 +2,16 @@
  * needed. docs/architecture.rst describes the design, and docs/glossary.rst defines the terms.
  *
  *   pool.c            the layer's operations
- *   blocks.c          allocating, freeing and resizing a block
+ *   blocks.c          allocating and freeing a block
+ *   resizing.c        changing a block's size, where it stands or by moving its pages
  *   lookup.c          finding and listing the live blocks
  *   slab.c            small blocks, which are slots of a slab
  *   thread_cache.c    each thread's free slots; cache_table.c finds a thread's cache
+ *   cache_shares.c    dividing the room for cached slots among the threads
  *   placement.c       choosing the addresses of a span, and getting pages behind them
+ *   auto_limit.c      refusing to grow when the system is nearly full
+ *   decay.c           giving back what has been idle for long
+ *   free_parts.c      giving back the free parts of pages that are in use
  *   address_ranges.c  adding and removing the ranges that spans are cut from
  *   segments.c        the same for a backend without virtual memory
  *   arena.c           keeping each stream's free memory apart
@@ -23,6 +28,9 @@
 /* Small and large spans come from different ranges. Otherwise one small block, left between two
  * large ones that were freed, would keep a whole page in use. */
 enum zone { ZONE_SMALL, ZONE_LARGE, ZONE_COUNT };
+
+/* From this size glibc maps each block afresh, however much free memory it has. */
+#define ALWAYS_FRESH_MIN (32 * MIB)
 
 /* A large block sets the address map's cell at its start, and at each multiple of this stride
  * within it. A search from an interior address therefore looks back one stride at most. */
@@ -48,13 +56,19 @@ struct pool {
     struct address_map *map;
     unsigned page_shift;
     bool supports_caches;
-    bool poisons; /* in an ASan build, whether the bytes outside live blocks are poisoned */
+    bool staggers; /* whether large blocks start on different cache sets */
+    bool poisons;  /* in an ASan build, whether the bytes outside live blocks are poisoned */
     struct page_store pages;
     struct address_tree ranges;
-    struct link empty_segments; /* see segments.c */
-    size_t placed_bytes;        /* in spans that are not free */
-    size_t peak_placed_bytes;   /* since the last release */
+    struct link empty_segments;                   /* see segments.c */
+    size_t placed_bytes;                          /* in spans that are not free */
+    size_t peak_placed_bytes;                     /* since the last release */
+    size_t placed_bytes_granted, unwritten_bound; /* see auto_limit.c */
+    /* No page has a later changed_at than the first of these. Those up to the second have had their
+     * free parts released. */
+    tick_count last_change, parts_released_up_to;
     struct link caches;
+    struct cache_shares shares;
     size_t class_bytes[CLASS_COUNT]; /* in each class's slabs */
     struct link arenas;
     struct arena shared;
@@ -74,8 +88,16 @@ struct placement {
     size_t size, alignment; /* multiples of the granule */
     enum span_kind kind;
     enum fill fill;
-    struct span *span;     /* result */
-    struct window claimed; /* result: the span's pages that were not in use before */
+    bool wants_huge_pages;
+    /* For a block that may start at an offset in its span; see placement.c. */
+    size_t offset_unit;   /* The offset is a multiple of this, or is 0 if this is. */
+    size_t slack;         /* the largest offset that fits `size` */
+    bool may_add_granule; /* for a larger offset */
+
+    /* Results. */
+    struct span *span;
+    size_t offset;
+    struct window claimed; /* the span's pages that were not in use before */
 };
 
 static inline size_t pool_pages_in(const struct pool *pool, size_t bytes) {
@@ -92,6 +114,35 @@ static inline struct heap *heap_of(const struct span *span) {
     return &span->arena->heaps[span->range->zone];
 }
 
+/* Call this for a span that was placed or freed, and for a freed slot. Only the pages at its two
+ * ends can have a free part. */
+static inline void pool_note_change(struct pool *pool, struct range *range, uintptr_t start,
+                                    uintptr_t end) {
+    struct page *first = &range->pages[page_at(range, start)];
+    struct page *last = &range->pages[page_at(range, end - 1)];
+    first->changed_at = max_size(first->changed_at, pool->pages.now);
+    last->changed_at = max_size(last->changed_at, pool->pages.now);
+    pool->last_change = max_size(pool->last_change, pool->pages.now);
+}
+
+/* The reserved bytes that are not live, as far as the threads have reported. */
+static inline size_t pool_spare_bytes(const struct pool *pool) {
+    int64_t live = (int64_t)pool->layer.stats.live_bytes;
+    return saturating_sub(pool->pages.resident << pool->page_shift, live < 0 ? 0 : (size_t)live);
+}
+
+static inline void pool_note_freed(struct pool *pool, size_t nbytes) {
+    if (pool_spare_bytes(pool) >= DECAY_WORTH)
+        allocator_note_freed(pool->layer.allocator, nbytes);
+}
+
+static inline void pool_set_map_cells(struct pool *pool, const struct span *block,
+                                      struct map_entry *entry) {
+    for (uintptr_t address = span_start(block), end = span_end(block); address < end;
+         address = align_up(address + 1, MAP_STRIDE))
+        address_map_set(pool->map, address, GRANULE, entry);
+}
+
 static inline void pool_poison(const struct pool *pool, uintptr_t start, size_t size) {
     if (POISONING && pool->poisons)
         poison((void *)start, size);
@@ -102,15 +153,23 @@ static inline void pool_unpoison(const struct pool *pool, uintptr_t start, size_
         unpoison((void *)start, size);
 }
 
-/* ---- blocks.c and lookup.c: operations of the layer ---- */
+/* ---- blocks.c, resizing.c and lookup.c: operations of the layer ---- */
 
 vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr);
 vmmem_status pool_free(struct layer *layer, void *ptr);
-bool pool_resize(struct layer *layer, void *ptr, size_t nbytes);
+void *pool_resize(struct layer *layer, void *ptr, size_t nbytes);
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block);
 void pool_visit(struct layer *layer, block_visitor visit, void *context);
 
 /* Everything below is called with the lock held. */
+
+/* The last block or slab of a range that starts at `address` or before. It may be NULL if that one
+ * ends before the page of `address`. */
+static inline struct map_entry *
+pool_entry_at_or_before(struct pool *pool, const struct range *range, uintptr_t address) {
+    return address_map_search_down(pool->map, address,
+                                   max_size(range->base, align_down(address, MAP_STRIDE)));
+}
 
 /* A thread cache serves calls before they enter the stack, so it would hide them from any layer
  * around the pool. It could also hold more than a small cache limit allows. */
@@ -126,11 +185,50 @@ static inline bool pool_uses_caches(const struct pool *pool) {
 vmmem_status pool_place(struct pool *pool, struct request *request, struct placement *placement);
 void pool_unplace(struct pool *pool, struct span *span);
 
-/* Moves a span's end. Fails if there is no room, or if the new size belongs in the other zone. */
-bool pool_resize_span(struct pool *pool, struct span *span, size_t size);
+/* The next three are the steps of placing, for resizing.c. */
+
+/* What the default allocator would do about a block at [start, start + size). */
+struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge);
+
+/* Takes a free window of the shared arena into use, for `more` placed bytes, if the limit allows.
+ */
+bool pool_claim_window(struct pool *pool, struct window window, size_t more,
+                       struct expectation expected);
+
+void pool_count_placed(struct pool *pool, struct window claimed, size_t more);
 
 /* Moves the shared arena's idle pages to consecutive addresses. Returns how many moved. */
 size_t pool_gather_idle(struct pool *pool);
+
+/* ---- auto_limit.c ---- */
+
+bool pool_ask_for_headroom(struct pool *pool, size_t more);
+
+/* Whether the automatic limit, if there is one, allows `more` placed bytes. */
+static inline bool pool_has_headroom(struct pool *pool, size_t more) {
+    return likely(!pool->layer.allocator->auto_limit) ||
+           pool->placed_bytes + more <= pool->placed_bytes_granted ||
+           pool_ask_for_headroom(pool, more);
+}
+
+/* Call this after giving memory back, which others may then take. */
+static inline void pool_forget_headroom(struct pool *pool) {
+    pool->placed_bytes_granted = 0;
+    pool->unwritten_bound = SIZE_MAX;
+}
+
+/* ---- decay.c: operations of the layer ---- */
+
+void pool_tick(struct layer *layer);
+bool pool_decay(struct layer *layer);
+size_t pool_decayable_bytes(struct layer *layer);
+
+/* ---- free_parts.c ---- */
+
+/* Gives back the free parts of pages that have not changed since `cutoff`. It stops once it has
+ * given back `wanted` bytes or has been through `most_pages`, and then returns false. */
+bool pool_release_free_parts(struct pool *pool, tick_count cutoff, size_t wanted,
+                             size_t most_pages);
 
 /* ---- address_ranges.c ---- */
 
@@ -156,7 +254,8 @@ void pool_release_unused_addresses(struct pool *pool);
 
 vmmem_status pool_add_segment(struct pool *pool, struct request *request, struct arena *arena,
                               const struct placement *placement, struct span **hole);
-void pool_trim_segments(struct pool *pool, size_t keep);
+/* Gives back segments that have been empty since `cutoff`, until `keep` idle pages remain. */
+void pool_trim_segments(struct pool *pool, size_t keep, tick_count cutoff);
 void pool_list_segment_if_empty(struct pool *pool, struct range *segment);
 
 /* Call this when a hole has grown, or has changed its arena. */

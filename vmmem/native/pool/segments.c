@@ -26,14 +26,17 @@ NOINLINE void pool_list_segment_if_empty(struct pool *pool, struct range *segmen
     ASSERT_POOL_LOCKED(pool);
     if (!is_empty(pool, segment))
         return;
+    segment->emptied_at = pool->pages.now;
     list_remove(&segment->in_empty_segments);
     list_append(&pool->empty_segments, &segment->in_empty_segments);
 }
 
-void pool_trim_segments(struct pool *pool, size_t keep) {
+void pool_trim_segments(struct pool *pool, size_t keep, tick_count cutoff) {
     ASSERT_POOL_LOCKED(pool);
     while (pool->pages.idle > keep && !list_is_empty(&pool->empty_segments)) {
         struct range *segment = list_first(&pool->empty_segments, struct range, in_empty_segments);
+        if (segment->emptied_at > cutoff)
+            return;
         list_remove(&segment->in_empty_segments);
         list_init(&segment->in_empty_segments);
         if (!is_empty(pool, segment))
@@ -65,7 +68,8 @@ static void make_room(struct pool *pool, size_t size) {
         min_size(peak + peak / SLACK_SHARE + SMALL_SEGMENT, pool->layer.allocator->limit);
     size_t excess = saturating_sub(reserved_bytes(pool) + size, bound);
     pool_trim_segments(
-        pool, saturating_sub(pool->pages.idle, pool_pages_in(pool, excess + SEGMENT_PAGE - 1)));
+        pool, saturating_sub(pool->pages.idle, pool_pages_in(pool, excess + SEGMENT_PAGE - 1)),
+        pool->pages.now);
 }
 
 vmmem_status pool_add_segment(struct pool *pool, struct request *request, struct arena *arena,

@@ -46,15 +46,28 @@ static size_t slab_bytes(const struct pool *pool, unsigned size_class) {
     return align_up(bytes, GRANULE);
 }
 
-void slab_lists_init(struct slab_lists *lists) {
-    lists->abandoned = false;
+void slab_lists_init(struct slab_lists *lists, size_t capacity) {
+    lists->bytes = 0;
+    lists->capacity = capacity;
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++)
         list_init(&lists->partial[size_class]);
 }
 
-static void add_to_lists(struct slab *slab, struct slab_lists *lists) {
-    slab->lists = lists;
-    list_append(&lists->partial[slab->size_class], &slab->link);
+static bool has_room_for(const struct slab_lists *lists, const struct slab *slab) {
+    return slab->span->size <= lists->capacity - lists->bytes;
+}
+
+/* Slots are taken from the first slab of a list. */
+static void list_slab(struct pool *pool, struct slab *slab, struct slab_lists *lists, bool first) {
+    slab->lists = has_room_for(lists, slab) ? lists : &pool->shared.slabs;
+    slab->lists->bytes += slab->span->size;
+    struct link *list = &slab->lists->partial[slab->size_class];
+    list_insert_after(first ? list : list->prev, &slab->link);
+}
+
+static void unlist_slab(struct slab *slab) {
+    slab->lists->bytes -= slab->span->size;
+    list_remove(&slab->link);
 }
 
 void slab_lists_share(struct pool *pool, struct slab_lists *lists) {
@@ -62,8 +75,8 @@ void slab_lists_share(struct pool *pool, struct slab_lists *lists) {
     ASSERT(lists != &pool->shared.slabs);
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
         list_for_each(slab, &lists->partial[size_class], struct slab, link) {
-            list_remove(&slab->link);
-            add_to_lists(slab, &pool->shared.slabs);
+            unlist_slab(slab);
+            list_slab(pool, slab, &pool->shared.slabs, false);
         }
     }
 }
@@ -95,8 +108,7 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
         store_relaxed(&slab->states[index], (uint16_t)(SLOT_FREE + index + 1));
     /* Another thread may have listed a slab while pool_place had released the lock. This one goes
      * first so that it gets used, because a slab is freed only when a slot comes back to it. */
-    slab->lists = lists;
-    list_insert_after(&lists->partial[size_class], &slab->link);
+    list_slab(pool, slab, lists, true);
     pool->class_bytes[size_class] += bytes;
     address_map_set(pool->map, slab->entry.start, bytes, &slab->entry);
     return VMMEM_OK;
@@ -105,25 +117,24 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
 bool slab_take_existing(struct pool *pool, struct slab_lists *lists, unsigned size_class,
                         struct slot *slot) {
     ASSERT_POOL_LOCKED(pool);
-    ASSERT(!lists->abandoned);
-    struct link *own = &lists->partial[size_class];
-    if (list_is_empty(own)) {
-        struct link *shared = &pool->shared.slabs.partial[size_class];
-        if (list_is_empty(shared))
-            return false;
-        struct slab *adopted = list_first(shared, struct slab, link);
-        list_remove(&adopted->link);
-        add_to_lists(adopted, lists);
+    struct link *list = &lists->partial[size_class];
+    if (list_is_empty(list))
+        list = &pool->shared.slabs.partial[size_class];
+    if (list_is_empty(list))
+        return false;
+    struct slab *slab = list_first(list, struct slab, link);
+    if (slab->lists != lists && has_room_for(lists, slab)) {
+        unlist_slab(slab);
+        list_slab(pool, slab, lists, true);
     }
 
-    struct slab *slab = list_first(own, struct slab, link);
     size_t index = slab->first_free;
     *slot = (struct slot){(void *)slab_slot_address(slab, index), &slab->states[index]};
     ASSERT(index < slab->slots && load_relaxed(slot->state) >= SLOT_FREE);
     slab->first_free = load_relaxed(slot->state) - SLOT_FREE;
     store_relaxed(slot->state, SLOT_CACHED);
     if (++slab->taken == slab->slots)
-        list_remove(&slab->link);
+        unlist_slab(slab);
     return true;
 }
 
@@ -142,10 +153,13 @@ void slab_put(struct pool *pool, struct slot slot) {
     store_relaxed(slot.state, SLOT_FREE + slab->first_free);
     slab->first_free = (uint16_t)(slot.state - slab->states);
     if (slab->taken-- == slab->slots)
-        add_to_lists(slab, slab->lists->abandoned ? &pool->shared.slabs : slab->lists);
-    if (slab->taken)
+        list_slab(pool, slab, slab->lists, false);
+    if (slab->taken) {
+        uintptr_t start = (uintptr_t)slot.ptr;
+        pool_note_change(pool, slab->span->range, start, start + slab->entry.slot_size);
         return;
-    list_remove(&slab->link);
+    }
+    unlist_slab(slab);
     address_map_set(pool->map, slab->entry.start, slab->span->size, NULL);
     pool->class_bytes[slab->size_class] -= slab->span->size;
     pool_unplace(pool, slab->span);

@@ -24,9 +24,10 @@ struct slot {
 
 /* Lists of the slabs that have free slots, by size class. Each arena and each thread cache has its
  * own. Threads avoid sharing a slab, because neighbouring slots' states share a processor's cache
- * line. */
+ * line. But no other thread can use the free slots of a thread's slabs, so its lists have a
+ * capacity. A slab that does not fit them is listed in the shared arena. */
 struct slab_lists {
-    bool abandoned; /* These are the lists of a thread that has ended. */
+    size_t bytes, capacity; /* of the listed slabs */
     struct link partial[CLASS_COUNT];
 };
 
@@ -69,7 +70,7 @@ static ALWAYS_INLINE bool slab_live_slot(struct slab *slab, void *ptr, struct sl
 struct pool;
 struct request;
 
-void slab_lists_init(struct slab_lists *lists);
+void slab_lists_init(struct slab_lists *lists, size_t capacity);
 
 /* Moves the listed slabs to the shared arena's lists, where any thread finds them. */
 void slab_lists_share(struct pool *pool, struct slab_lists *lists);

@@ -8,15 +8,24 @@
 
 #define REFILL_BYTES (32 * KIB)
 
+/* Deep bins take over 100 KiB, which is too much for each of hundreds of threads. */
+enum { SHALLOW_BIN = 12, DEEP_BIN = 60 };
+#define DEEP_BINS_MIN (512 * KIB)
+
+/* With an even number, the bins' first slots would compete for a few of the processor's cache sets.
+ */
+_Static_assert(sizeof(struct slot[SHALLOW_BIN]) % 128 == 64 &&
+                   sizeof(struct slot[DEEP_BIN]) % 128 == 64,
+               "a bin is an odd number of cache lines");
+
 /* A full cache makes room by halving its bins in turn. Stepping by this many classes mixes large
  * and small ones, so that room is found quickly and no size is drained first every time. */
 enum { DRAIN_STRIDE = 43 };
 
-/* A full cache drains this much at once, so that the next frees need not drain again. */
-#define DRAIN_BYTES (CACHE_BYTES / 16)
+/* A full cache drains this fraction at once, so that the next frees need not drain again. */
+enum { DRAIN_SHARE = 16 };
 
 _Static_assert(CLASS_COUNT % DRAIN_STRIDE != 0, "the stride, a prime, reaches every bin");
-_Static_assert(DRAIN_BYTES >= SMALL_MAX, "draining makes room for a slot of any class");
 
 /* ---- Bins ---- */
 
@@ -34,6 +43,7 @@ static void halve_bin(struct pool *pool, struct thread_cache *cache, struct cach
 }
 
 static void make_room(struct pool *pool, struct thread_cache *cache, size_t room) {
+    ASSERT(room <= cache->capacity);
     while (cache->room < room) {
         halve_bin(pool, cache, &cache->bins[cache->next_to_drain]);
         cache->next_to_drain = (cache->next_to_drain + DRAIN_STRIDE) % CLASS_COUNT;
@@ -42,7 +52,9 @@ static void make_room(struct pool *pool, struct thread_cache *cache, size_t room
 
 void cache_refill(struct pool *pool, struct thread_cache *cache, unsigned size_class) {
     struct cache_bin *bin = &cache->bins[size_class];
-    size_t wanted = min_size(BIN_SLOTS / 2, REFILL_BYTES / bin->slot_size);
+    size_t wanted =
+        min_size((size_t)cache->bin_depth / 2,
+                 min_size(REFILL_BYTES, cache->capacity / CLASS_COUNT) / bin->slot_size);
     struct slot slot;
     while (bin_count(bin) < wanted && has_room(cache, bin) &&
            slab_take_existing(pool, &cache->slabs, size_class, &slot))
@@ -52,24 +64,55 @@ void cache_refill(struct pool *pool, struct thread_cache *cache, unsigned size_c
 void cache_keep(struct pool *pool, struct thread_cache *cache, unsigned size_class,
                 struct slot slot) {
     struct cache_bin *bin = &cache->bins[size_class];
+    if (cache->capacity < bin->slot_size) {
+        slab_put(pool, slot);
+        return;
+    }
     if (bin->top == bin->limit)
         halve_bin(pool, cache, bin);
     if (cache->room < bin->slot_size)
-        make_room(pool, cache, DRAIN_BYTES);
+        make_room(pool, cache, max_size(cache->capacity / DRAIN_SHARE, bin->slot_size));
     bin_push(cache, bin, slot);
 }
 
 bool cache_drain_own(struct pool *pool) {
     struct thread_cache *cache = cache_of_this_thread(pool);
-    if (!cache || cache->room == CACHE_BYTES)
+    if (!cache || cache->room == cache->capacity)
         return false;
-    make_room(pool, cache, CACHE_BYTES);
+    make_room(pool, cache, cache->capacity);
     return true;
 }
 
-static void flush(struct pool *pool, struct thread_cache *cache) {
-    make_room(pool, cache, CACHE_BYTES);
-    slab_lists_share(pool, &cache->slabs);
+/* The bins must be empty. If there is no memory for them, they get no depth. */
+static void set_bin_depth(struct thread_cache *cache, ptrdiff_t depth) {
+    static struct slot no_slots[1];
+    ASSERT(cache->room == cache->capacity);
+    free(cache->slots);
+    cache->slots = depth ? aligned_alloc(64, CLASS_COUNT * depth * sizeof(struct slot)) : NULL;
+    cache->bin_depth = cache->slots ? depth : 0;
+    for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
+        struct slot *bottom = cache->slots ? cache->slots + size_class * depth : no_slots;
+        cache->bins[size_class] = (struct cache_bin){bottom, bottom, bottom + cache->bin_depth,
+                                                     class_slot_size(size_class)};
+    }
+}
+
+void cache_set_capacity(struct pool *pool, struct thread_cache *cache, size_t capacity) {
+    ASSERT_POOL_LOCKED(pool);
+    ASSERT(capacity <= CACHE_BYTES);
+    ptrdiff_t depth = !capacity ? 0 : capacity < DEEP_BINS_MIN ? SHALLOW_BIN : DEEP_BIN;
+    if (depth != cache->bin_depth) {
+        make_room(pool, cache, cache->capacity);
+        set_bin_depth(cache, depth);
+    }
+    if (!cache->bin_depth)
+        capacity = 0;
+    make_room(pool, cache, saturating_sub(cache->capacity, capacity));
+    cache->room += capacity - cache->capacity;
+    pool->shares.given += capacity - cache->capacity;
+    if (cache->slabs.bytes > capacity)
+        slab_lists_share(pool, &cache->slabs);
+    cache->capacity = cache->slabs.capacity = capacity;
 }
 
 /* ---- Counters ---- */
@@ -90,6 +133,7 @@ void cache_merge_counters(struct pool *pool, struct thread_cache *cache) {
         return;
     update_peak(&pool->layer.stats, live_bytes_at_peak(pool, cache));
     add_counters(&pool->layer.stats, cache);
+    cache->uses += load_relaxed(&cache->allocs) + load_relaxed(&cache->frees);
     store_relaxed(&cache->live_bytes, 0);
     store_relaxed(&cache->peak_live_bytes, 0);
     store_relaxed(&cache->allocs, 0);
@@ -121,29 +165,28 @@ void caches_stop(struct pool *pool) {
     if (others_were_open)
         os_global_barrier();
     for_each_cache(cache, pool) {
-        while (!cache->slabs.abandoned && load_acquire(&cache->busy))
+        while (!cache->abandoned && load_acquire(&cache->busy))
             sched_yield();
         cache_merge_counters(pool, cache);
     }
 }
 
-static void open_cache(struct pool *pool, struct thread_cache *cache) {
-    if (pool_uses_caches(pool) && !cache->slabs.abandoned)
+void cache_open(struct pool *pool, struct thread_cache *cache) {
+    if (pool_uses_caches(pool) && !cache->abandoned)
         store_release(&cache->open_for, pool->layer.allocator);
 }
 
 void caches_resume(struct pool *pool) {
     ASSERT_POOL_LOCKED(pool);
     for_each_cache(cache, pool) {
-        open_cache(pool, cache);
+        cache_open(pool, cache);
     }
 }
 
 void caches_flush(struct pool *pool) {
     for_each_cache(cache, pool) {
         ASSERT(load_relaxed(&cache->open_for) == cache);
-        if (!cache->slabs.abandoned)
-            flush(pool, cache);
+        cache_give_up_share(pool, cache);
     }
 }
 
@@ -153,30 +196,29 @@ void cache_abandon(struct pool *pool, struct thread_cache *cache) {
     store_relaxed(&cache->open_for, cache);
     store_relaxed(&cache->busy, false);
     cache_merge_counters(pool, cache);
-    flush(pool, cache);
-    cache->slabs.abandoned = true;
+    cache_give_up_share(pool, cache);
+    cache->abandoned = true;
 }
 
 static struct thread_cache *create_cache(struct pool *pool) {
-    /* The slots are left untouched, so a thread pays only for the classes that it uses. */
-    size_t bytes = sizeof(struct thread_cache) + CLASS_COUNT * sizeof(struct slot[BIN_SLOTS]);
-    struct thread_cache *cache = aligned_alloc(_Alignof(struct thread_cache), bytes);
+    struct thread_cache *cache = aligned_alloc(_Alignof(struct thread_cache), sizeof *cache);
     if (!cache)
         return NULL;
-    *cache = (struct thread_cache){.open_for = cache, .room = CACHE_BYTES, .pool = pool};
-    for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
-        struct slot *bottom = cache->slots[size_class];
-        cache->bins[size_class] =
-            (struct cache_bin){bottom, bottom, bottom + BIN_SLOTS, class_slot_size(size_class)};
-    }
-    slab_lists_init(&cache->slabs);
+    *cache = (struct thread_cache){.open_for = cache, .pool = pool};
+    set_bin_depth(cache, 0);
+    slab_lists_init(&cache->slabs, 0);
     list_append(&pool->caches, &cache->in_pool);
     return cache;
 }
 
+void cache_destroy(struct thread_cache *cache) {
+    free(cache->slots);
+    free(cache);
+}
+
 static struct thread_cache *reuse_or_create_cache(struct pool *pool) {
     for_each_cache(cache, pool) {
-        if (cache->slabs.abandoned)
+        if (cache->abandoned)
             return cache;
     }
     return create_cache(pool);
@@ -186,8 +228,8 @@ struct thread_cache *cache_open_new(struct pool *pool) {
     ASSERT_POOL_LOCKED(pool);
     struct thread_cache *cache = reuse_or_create_cache(pool);
     if (cache) {
-        cache->slabs.abandoned = false;
-        open_cache(pool, cache);
+        cache->abandoned = false;
+        cache_open(pool, cache);
     }
     return cache;
 }

@@ -16,14 +16,18 @@
 #include "pool/slab.h"
 #include "support/poison.h"
 
-/* The most that one thread's bins for one pool may hold. */
+/* The most that one thread's bins for one pool may hold, and that all threads' may together. The
+ * slabs in their lists have the same two bounds. */
 #define CACHE_BYTES (4 * MIB)
+#define ALL_CACHES_BYTES (16 * MIB)
 
-enum { BIN_SLOTS = 60 };
-
-/* With an even number, the bins' first slots would compete for a few of the processor's cache sets.
- */
-_Static_assert(sizeof(struct slot[BIN_SLOTS]) % 128 == 64, "a bin is an odd number of cache lines");
+/* How the second of those is divided; see cache_shares.c. */
+struct cache_shares {
+    size_t given;  /* the sum of the caches' capacities */
+    size_t active; /* the caches that want a share */
+    unsigned short_calls;
+    double looked_at;
+};
 
 /* The cached slots of one class, from `bottom` up to `top`. The last one in is the first one out.
  */
@@ -35,7 +39,7 @@ struct cache_bin {
 struct thread_cache {
     _Atomic(const void *) open_for; /* the allocator, or the cache itself while closed */
     atomic_bool busy;
-    size_t room; /* CACHE_BYTES less what the bins hold */
+    size_t room; /* the capacity, less what the bins hold */
 
     /* Counted since they were last merged into the pool's. Only the owner writes them. */
     _Atomic int64_t live_bytes, peak_live_bytes;
@@ -49,8 +53,16 @@ struct thread_cache {
     struct thread_cache *next_in_bucket, *next_orphan;
     struct link in_pool;
     unsigned next_to_drain;
+    bool abandoned; /* Its thread has ended. */
+    size_t capacity;
+    ptrdiff_t bin_depth;
+    struct slot *slots; /* of all the bins */
     struct slab_lists slabs;
-    struct slot slots[][BIN_SLOTS];
+
+    /* These are cache_shares.c's, and `uses` counts the calls that have been merged. */
+    bool active;
+    uint64_t uses, uses_seen;
+    double seen_in_use_at;
 };
 
 /* The cache that this thread used last, or a closed stand-in. */
@@ -141,6 +153,15 @@ static ALWAYS_INLINE bool thread_cache_try_free(struct map_entry *entry, void *p
  */
 struct thread_cache *cache_open_new(struct pool *pool);
 
+/* Needs no lock. */
+void cache_destroy(struct thread_cache *cache);
+
+/* For its owner, or while it is closed and not busy. Returns the slots that no longer fit. */
+void cache_set_capacity(struct pool *pool, struct thread_cache *cache, size_t capacity);
+
+/* Lets the owner use the cache again, unless the pool no longer uses caches. */
+void cache_open(struct pool *pool, struct thread_cache *cache);
+
 /* Empties the cache of a thread that has ended. The record stays for the next thread, because full
  * slabs still point to its lists. */
 void cache_abandon(struct pool *pool, struct thread_cache *cache);
@@ -168,3 +189,15 @@ void caches_flush(struct pool *pool);
 
 /* Adds the counters that are not yet merged, without stopping any thread. */
 void caches_add_stats(struct pool *pool, vmmem_stats *stats);
+
+/* ---- cache_shares.c, likewise ---- */
+
+/* For the owner: brings the capacity to this thread's share, as far as there is room. */
+void cache_claim_share(struct pool *pool, struct thread_cache *cache);
+
+/* Empties a cache, which has no share until its owner claims one again. */
+void cache_give_up_share(struct pool *pool, struct thread_cache *cache);
+
+/* Empties the caches of other threads that have not been used for so long, and cuts the rest down
+ * to their shares. It waits for no thread. Returns whether it took anything. */
+bool caches_take_back(struct pool *pool, double idle_seconds);

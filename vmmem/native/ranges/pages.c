@@ -1,6 +1,6 @@
 #include "ranges/pages.h"
 
-#include "support/os.h"
+#include "support/zero_bytes.h"
 
 void idle_list_init(struct idle_list *list) {
     list_init(&list->runs);
@@ -13,7 +13,6 @@ void idle_list_merge(struct idle_list *from, struct idle_list *to) {
     from->pages = 0;
 }
 
-/* For assertions. */
 static bool all_in_state(struct window window, enum page_state state) {
     for (size_t page = window.first; page < window.end; page++)
         if (window.range->pages[page].state != state)
@@ -62,10 +61,11 @@ static struct window run_window(const struct page *head) {
     return (struct window){head->range, first, first + head->idle_run};
 }
 
-static void add_run(struct link *after, struct window run) {
+static void add_run(struct link *after, struct window run, tick_count idle_since) {
     struct page *head = &run.range->pages[run.first];
     ASSERT(window_pages(run) && !head->idle_run && all_in_state(run, PAGE_RESIDENT));
     head->range = run.range;
+    head->changed_at = idle_since;
     head->idle_run = (uint32_t)window_pages(run);
     list_insert_after(after, &head->by_age);
 }
@@ -77,7 +77,7 @@ static void cut_run(struct page_store *store, struct idle_list *list, struct pag
     ASSERT(run.first <= part.first && part.first < part.end && part.end <= run.end);
     ASSERT(list->pages >= window_pages(part));
     if (part.end < run.end)
-        add_run(&head->by_age, (struct window){run.range, part.end, run.end});
+        add_run(&head->by_age, (struct window){run.range, part.end, run.end}, head->changed_at);
     head->idle_run = (uint32_t)(part.first - run.first);
     if (!head->idle_run)
         list_remove(&head->by_age);
@@ -101,11 +101,16 @@ static void take_idle(struct page_store *store, struct idle_list *list, struct w
     }
 }
 
-bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window) {
+bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window,
+                         const struct expectation *expected) {
     struct page *pages = window.range->pages;
     for (size_t page = window.first; page < window.end; page += pages[page].idle_run)
         if (!pages[page].idle_run)
             return false;
+    if (store->backend->properties.has_system_pages)
+        for (size_t page = window.first; page < window.end; page++)
+            if (unlikely(!page_reuse_if_not_due(&pages[page], expects_huge(expected, page))))
+                return false;
     take_idle(store, list, window);
     return true;
 }
@@ -113,7 +118,9 @@ bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struc
 void pages_make_idle(struct page_store *store, struct idle_list *list, struct window window) {
     if (window.first == window.end)
         return;
-    add_run(list->runs.prev, window);
+    /* The clock is set back while an idle thread's cache is emptied; see pool/decay.c. */
+    add_run(list->runs.prev, window,
+            max_size(store->now, window.range->pages[window.first].changed_at));
     list->pages += window_pages(window);
     store->idle += window_pages(window);
 }
@@ -165,6 +172,12 @@ static bool discard_resident(struct page_store *store, struct window run) {
     return true;
 }
 
+static void discard_all(struct page_store *store, struct window window) {
+    for_each_run(run, window, PAGE_RESIDENT) {
+        discard_resident(store, run);
+    }
+}
+
 NOINLINE void pages_trim(struct page_store *store, size_t keep) {
     list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
         if (store->idle <= keep)
@@ -173,6 +186,19 @@ NOINLINE void pages_trim(struct page_store *store, size_t keep) {
         if (discard_resident(store, victims))
             cut_run(store, store->shared_idle, head, victims);
     }
+}
+
+size_t pages_decay(struct page_store *store, tick_count cutoff, size_t most) {
+    size_t discarded = 0;
+    list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
+        struct window victims = run_tail(head, most - discarded);
+        if (head->changed_at > cutoff || !discard_resident(store, victims))
+            continue;
+        cut_run(store, store->shared_idle, head, victims);
+        if ((discarded += window_pages(victims)) == most)
+            break;
+    }
+    return discarded;
 }
 
 void pages_clear_tags(struct page_store *store, struct window window) {
@@ -186,23 +212,35 @@ void pages_clear_tags(struct page_store *store, struct window window) {
     }
 }
 
-/* ---- Filling ---- */
+/* ---- Moving ---- */
+
+static bool move_page(struct page_store *store, struct range *from_range, size_t from,
+                      struct range *to_range, size_t to) {
+    struct page *source = &from_range->pages[from], *target = &to_range->pages[to];
+    ASSERT(source->state == PAGE_RESIDENT && target->state == PAGE_ABSENT);
+    enum paging_result result = store->backend->paging->move(
+        store->backend, page_address(from_range, from), &from_range->tags[from],
+        page_address(to_range, to), &to_range->tags[to]);
+    if (result == PAGING_LOST)
+        target->state = PAGE_LOST;
+    if (result != PAGING_DONE)
+        return false;
+    page_reset(target, load_relaxed(&source->backing));
+    target->reviews = source->reviews;
+    target->reuses_until_review = source->reuses_until_review;
+    target->state = PAGE_RESIDENT;
+    store->moves++;
+    return true;
+}
 
 static bool move_oldest(struct page_store *store, struct range *range, size_t page) {
-    ASSERT(store->shared_idle->pages && range->pages[page].state == PAGE_ABSENT);
+    ASSERT(store->shared_idle->pages);
     struct page *head = list_first(&store->shared_idle->runs, struct page, by_age);
     struct window from = run_tail(head, 1);
-    enum paging_result result = store->backend->paging->move(
-        store->backend, page_address(from.range, from.first), &from.range->tags[from.first],
-        page_address(range, page), &range->tags[page]);
-    if (result == PAGING_LOST)
-        range->pages[page].state = PAGE_LOST;
-    if (result != PAGING_DONE)
+    if (!move_page(store, from.range, from.first, range, page))
         return false;
     cut_run(store, store->shared_idle, head, from);
     set_state(from, PAGE_ABSENT);
-    range->pages[page].state = PAGE_RESIDENT;
-    store->moves++;
     return true;
 }
 
@@ -219,6 +257,56 @@ static size_t move_into(struct page_store *store, struct window window, size_t m
     return moved;
 }
 
+/* Moving the pages back could fail as well, and lose the block's addresses. Copying cannot. */
+static void undo_moves(struct page_store *store, struct window from, struct window to,
+                       size_t moved) {
+    for (size_t index = 0; index < moved; index++) {
+        struct window copy = {to.range, to.first + index, to.first + index + 1};
+        copy_sparsely(page_address(from.range, from.first + index),
+                      page_address(to.range, copy.first), (size_t)1 << to.range->page_shift);
+        /* If the system keeps the page, the pool gives it up, so as to stay within its limit. */
+        store->resident++;
+        if (!discard_resident(store, copy)) {
+            set_state(copy, PAGE_LOST);
+            store->resident--;
+        }
+    }
+}
+
+bool pages_move_in_use(struct page_store *store, struct window from, struct window to) {
+    ASSERT(store->backend->properties.has_system_pages && all_in_state(from, PAGE_RESIDENT));
+    ASSERT(window_pages(from) == window_pages(to));
+    take_idle(store, store->shared_idle, to);
+    discard_all(store, to);
+    size_t moved = 0, count = window_pages(to);
+    if (all_in_state(to, PAGE_ABSENT))
+        while (moved < count &&
+               move_page(store, from.range, from.first + moved, to.range, to.first + moved))
+            moved++;
+    if (moved == count) {
+        set_state(from, PAGE_ABSENT);
+        return true;
+    }
+    undo_moves(store, from, to, moved);
+    make_resident_pages_idle(store, store->shared_idle, to);
+    return false;
+}
+
+/* ---- Filling ---- */
+
+/* Chooses the backing of each page, and discards those that must be taken afresh to get it. */
+static void choose_backing(struct page_store *store, struct window window,
+                           const struct expectation *expected) {
+    for (size_t index = window.first; index < window.end; index++) {
+        struct page *page = &window.range->pages[index];
+        bool huge = expects_huge(expected, index);
+        if (page->state != PAGE_RESIDENT)
+            page_reset(page, huge ? BACKING_ADVISED : BACKING_SMALL);
+        else if (!page_reuse_if_not_due(page, huge) && page_review(window.range, index, expected))
+            discard_resident(store, (struct window){window.range, index, index + 1});
+    }
+}
+
 static vmmem_status commit_absent(struct page_store *store, struct window window) {
     for_each_run(run, window, PAGE_ABSENT) {
         vmmem_status status =
@@ -228,6 +316,8 @@ static vmmem_status commit_absent(struct page_store *store, struct window window
             return status;
         set_state(run, PAGE_RESIDENT);
         count_resident(store, run);
+        if (store->backend->properties.has_system_pages)
+            pages_advise(run);
     }
     return VMMEM_OK;
 }
@@ -238,9 +328,7 @@ static vmmem_status fill(struct page_store *store, struct window window,
                          const struct claim *claim) {
     if (claim->fill == FILL_FRESH) {
         size_t from_elsewhere = pages_count_absent(window);
-        for_each_run(run, window, PAGE_RESIDENT) {
-            discard_resident(store, run);
-        }
+        discard_all(store, window);
         pages_trim(store, saturating_sub(store->idle, from_elsewhere));
     } else {
         size_t room = saturating_sub(min_size(claim->budget, claim->limit), store->resident);
@@ -249,6 +337,8 @@ static vmmem_status fill(struct page_store *store, struct window window,
         size_t unmoved = reused - move_into(store, window, reused);
         pages_trim(store, store->idle - unmoved);
     }
+    if (store->backend->properties.has_system_pages)
+        choose_backing(store, window, &claim->expected);
     if (pages_find_lost(window) < window.end ||
         store->resident + pages_count_absent(window) > claim->limit)
         return VMMEM_OUT_OF_MEMORY;

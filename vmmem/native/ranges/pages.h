@@ -1,7 +1,7 @@
 /* The memory behind a pool's ranges: which pages are idle, and how absent ones get filled. */
 #pragma once
 
-#include "ranges/range.h"
+#include "ranges/huge_pages.h"
 
 /* Idle pages, least recently used first. */
 struct idle_list {
@@ -17,6 +17,7 @@ struct page_store {
     struct idle_list *shared_idle;
     size_t resident, idle, peak_resident;
     uint64_t commits, moves;
+    tick_count now;
 };
 
 /* What a block needs of the pages that it is given. */
@@ -31,6 +32,7 @@ struct claim {
     enum fill fill;
     size_t budget; /* grow freely to this many resident pages; past it, reuse idle ones first */
     size_t limit;  /* never have more */
+    struct expectation expected;
 };
 
 void idle_list_init(struct idle_list *list);
@@ -41,8 +43,9 @@ void idle_list_merge(struct idle_list *from, struct idle_list *to);
 /* In these, `list` is the one that has, or gets, the window's idle pages. */
 
 /* The warm case: takes a window into use if an idle run starts at its first page, and all its
- * pages are idle. */
-bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window);
+ * pages are idle and need no review. */
+bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window,
+                         const struct expectation *expected);
 
 /* Takes a window of idle and absent pages into use. On failure none of them is in use; if the
  * cause is a lost page, pages_find_lost gives it. */
@@ -65,6 +68,13 @@ size_t pages_gather(struct page_store *store, struct window window);
 
 /* Gives back the least recently used idle pages until at most `keep` remain, if it can. */
 void pages_trim(struct page_store *store, size_t keep);
+
+/* Gives back up to `most` of the pages that have been idle since `cutoff`. Returns how many. */
+size_t pages_decay(struct page_store *store, tick_count cutoff, size_t most);
+
+/* Moves pages that are in use, with their contents, to a free window of the same size, which comes
+ * into use. The source is then absent. On failure, the source is as it was. */
+bool pages_move_in_use(struct page_store *store, struct window from, struct window to);
 
 /* Lets the backend drop whatever it still holds at a window's absent pages; see page_tag. */
 void pages_clear_tags(struct page_store *store, struct window window);

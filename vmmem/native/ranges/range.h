@@ -6,6 +6,7 @@
 #include "backends/backend.h"
 #include "ranges/address_map.h"
 #include "support/address_tree.h"
+#include "support/os.h"
 
 enum span_kind {
     SPAN_FREE, /* a hole */
@@ -24,7 +25,11 @@ struct span {
     struct span *left, *right; /* neighbours by address */
     union {
         struct link link; /* SPAN_FREE: in its bin */
-        size_t requested; /* SPAN_BLOCK */
+        struct {          /* SPAN_BLOCK */
+            size_t requested;
+            uint16_t offset; /* from the start of the span to that of the block */
+            bool wants_huge_pages;
+        };
         struct slab *slab;
     };
 };
@@ -35,6 +40,20 @@ enum page_state {
     PAGE_LOST,     /* A failed system call may have given its addresses to someone else. */
 };
 
+/* What the system puts behind a resident page of host memory; see huge_pages.c. */
+enum page_backing {
+    BACKING_SMALL,   /* system pages, one for each part that was written */
+    BACKING_ADVISED, /* a huge page from the first write on, which may not have happened */
+    BACKING_DENSE,   /* a huge page if the system has one, because it was seen to be well used */
+    BACKING_FORKED,  /* It was one of the last two, but a fork may have split it since. */
+};
+
+/* Time as decay counts it, from 1 upwards. It stands still while there is nothing to decay. */
+typedef uint64_t tick_count;
+
+/* The most system pages that one page of host memory has. */
+enum { MOST_SYSTEM_PAGES = OS_HUGE_PAGE / GRANULE };
+
 /* A resident page is idle if it lies wholly in a hole, and is in use otherwise. Consecutive pages
  * that became idle together form a run. Only a run's first page describes it, so reusing or freeing
  * a block costs the same however many pages it has. */
@@ -44,6 +63,14 @@ struct page {
     uint32_t idle_run; /* the run's length on its first page, else 0 */
     uint8_t state;
     bool known_zero; /* meaningful only to the caller of the claim that set it */
+    _Atomic uint8_t backing;
+    uint8_t reviews;
+    uint16_t reuses_until_review;
+    /* On a run's first page: when the run became idle. On a page in use: when a span or a slot on
+     * it was last placed or freed, or 0 if its free parts have been released since. */
+    tick_count changed_at;
+    /* A bit for each system page that was seen in memory. It only saves asking again. */
+    _Atomic uint64_t seen_resident[MOST_SYSTEM_PAGES / 64];
 };
 
 struct range {
@@ -54,6 +81,9 @@ struct range {
     unsigned page_shift;
     unsigned zone;
     size_t poisoned_bytes; /* from the base, in an ASan build */
+    size_t pages_reached;  /* No later page was ever in use. */
+    size_t next_free_part; /* the page at which the search for free parts goes on */
+    tick_count emptied_at; /* of a segment */
     struct span *first;
     struct chunk segment; /* the range's memory, if the backend has no paging */
     struct deferred_call disposal;
@@ -77,6 +107,11 @@ static inline uintptr_t span_start(const struct span *span) { return span->entry
 
 static inline uintptr_t span_end(const struct span *span) { return span_start(span) + span->size; }
 
+static inline uintptr_t block_start(const struct span *span) {
+    ASSERT(span->kind == SPAN_BLOCK);
+    return span_start(span) + span->offset;
+}
+
 static inline size_t page_at(const struct range *range, uintptr_t address) {
     return (address - range->base) >> range->page_shift;
 }
@@ -90,6 +125,10 @@ static inline uintptr_t page_address(const struct range *range, size_t page) {
 }
 
 static inline size_t window_pages(struct window window) { return window.end - window.first; }
+
+static inline bool window_has(struct window window, size_t page) {
+    return page >= window.first && page < window.end;
+}
 
 /* The pages that lie wholly in `hole` and that [start, end) touches: those that a block there
  * takes into use, or leaves idle. */

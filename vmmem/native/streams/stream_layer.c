@@ -132,6 +132,7 @@ static vmmem_status streams_free(struct layer *layer, void *ptr) {
     self->calls_begun++;
     address_tree_remove(&self->live, node);
     count_free(&layer->stats, node->nbytes);
+    allocator_note_freed(allocator, node->nbytes);
     pending_add(self, container_of(node, struct tracked_block, node));
 
     /* After the last block of an allocator with no references, no later call would collect. */
@@ -145,9 +146,13 @@ static vmmem_status streams_free(struct layer *layer, void *ptr) {
 }
 
 /* Shrinking a block would free part of it while its streams may still be using that. */
-static bool streams_resize(struct layer *layer, void *ptr, size_t nbytes) {
+static void *streams_resize(struct layer *layer, void *ptr, size_t nbytes) {
     (void)layer, (void)ptr, (void)nbytes;
-    return false;
+    return NULL;
+}
+
+static size_t streams_decayable_bytes(struct layer *layer) {
+    return layer->stats.pending_bytes + layer_call(layer->inner, decayable_bytes);
 }
 
 static vmmem_status streams_collect(struct layer *layer, enum collection collection) {
@@ -230,6 +235,7 @@ const struct layer_ops stream_layer = {
     .alloc = streams_alloc,
     .free = streams_free,
     .resize = streams_resize,
+    .decayable_bytes = streams_decayable_bytes,
     .find = streams_find,
     .visit = streams_visit,
     .record_stream = streams_record,

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "support/base.h"
+#include "support/system_files.h"
 
 enum { LINE_BYTES = 2048 };
 
@@ -14,12 +14,20 @@ struct membership {
     const char *root;
     const char *controllers; /* such as "cpu,memory"; empty in version 2 */
     const char *group;       /* such as "/jobs/a" */
+    cgroup_visitor visit;
+    void *context;
 };
 
-static FILE *open_under(const char *root, const char *folder, const char *file) {
-    char path[PATH_MAX];
-    int length = snprintf(path, sizeof path, "%s%s/%s", root, folder, file);
-    return length < (int)sizeof path ? fopen(path, "re") : NULL;
+struct path {
+    char text[PATH_MAX];
+};
+
+/* A path that is too long comes out empty, so that opening it fails. */
+static struct path join(const char *first, const char *second, const char *third) {
+    struct path path;
+    if (snprintf(path.text, sizeof path.text, "%s%s%s", first, second, third) >= PATH_MAX)
+        *path.text = '\0';
+    return path;
 }
 
 /* Whether a list such as "rw,cpu,memory" has the memory controller. */
@@ -33,25 +41,24 @@ static bool lists_memory(const char *list) {
 }
 
 static const char *limit_file(const struct membership *member) {
-    return *member->controllers ? "memory.limit_in_bytes" : "memory.max";
+    return *member->controllers ? "/memory.limit_in_bytes" : "/memory.max";
 }
 
-/* The lowest limit in the folder of `group` under `mount`, and in those above it up to `mount`. */
-static size_t lowest_limit(const struct membership *member, const char *mount, const char *group) {
-    char folder[PATH_MAX];
-    size_t lowest = SIZE_MAX, limit;
-    if (snprintf(folder, sizeof folder, "%s%s", mount, group) >= (int)sizeof folder)
-        return lowest;
-    for (char *end = strchr(folder, '\0'); end; end = strrchr(folder + strlen(mount), '/')) {
+/* Visits the member's group, which is at `group` under `mount`, and those above it up to `mount`.
+ */
+static void visit_upwards(const struct membership *member, const char *mount, const char *group) {
+    struct path folder = join(member->root, mount, group);
+    if (!*folder.text)
+        return;
+    char *below_mount = folder.text + strlen(member->root) + strlen(mount);
+    for (char *end = strchr(below_mount, '\0'); end; end = strrchr(below_mount, '/')) {
         *end = '\0';
-        FILE *file = open_under(member->root, folder, limit_file(member));
-        if (!file)
-            continue;
-        if (fscanf(file, "%zu", &limit) == 1) /* Version 2 says "max" when there is no limit. */
-            lowest = min_size(lowest, limit);
-        fclose(file);
+        /* Version 2 says "max" when there is no limit. */
+        size_t limit = read_number(join(folder.text, limit_file(member), "").text, SIZE_MAX);
+        if (limit != SIZE_MAX)
+            member->visit(member->context,
+                          &(struct cgroup){folder.text, *member->controllers != '\0', limit});
     }
-    return lowest;
 }
 
 /* mountinfo writes a space in a path as \040, and a few other characters alike. */
@@ -67,10 +74,10 @@ static char *unescape(char *path) {
     return path;
 }
 
-/* If a line of mountinfo is a mount of the member's hierarchy, lowers `*limit` and returns true.
+/* If a line of mountinfo is a mount of the member's hierarchy, visits its groups and returns true.
  * Its fields are: id, parent, device, the folder that is mounted, the mount point, some more, "-",
  * the type, the source, and the options. */
-static bool read_mount(const struct membership *member, char *line, size_t *limit) {
+static bool visit_mount(const struct membership *member, char *line) {
     char *rest = strstr(line, " - ");
     if (!rest)
         return false;
@@ -92,7 +99,7 @@ static bool read_mount(const struct membership *member, char *line, size_t *limi
     const char *group = member->group;
     if (strncmp(group, mounted, length) != 0 || (group[length] && group[length] != '/'))
         return false;
-    *limit = min_size(*limit, lowest_limit(member, unescape(mount), group + length));
+    visit_upwards(member, unescape(mount), group + length);
     return true;
 }
 
@@ -104,39 +111,36 @@ static bool read_line(FILE *file, char line[LINE_BYTES]) {
 }
 
 static bool is_mounted_at(const struct membership *member, const char *mount) {
-    char path[PATH_MAX];
-    int length = snprintf(path, sizeof path, "%s%s%s/%s", member->root, mount, member->group,
-                          limit_file(member));
-    return length < (int)sizeof path && access(path, R_OK) == 0;
+    struct path folder = join(member->root, mount, member->group);
+    return access(join(folder.text, limit_file(member), "").text, R_OK) == 0;
 }
 
-static size_t limit_of(const struct membership *member) {
+static void visit_hierarchy(const struct membership *member) {
     /* Reading the list of mounts would double the time that it takes to create an allocator. */
     const char *usual = *member->controllers ? "/sys/fs/cgroup/memory" : "/sys/fs/cgroup";
-    if (is_mounted_at(member, usual))
-        return lowest_limit(member, usual, member->group);
+    if (is_mounted_at(member, usual)) {
+        visit_upwards(member, usual, member->group);
+        return;
+    }
 
     char line[LINE_BYTES];
-    size_t limit = SIZE_MAX;
     bool found = false;
-    FILE *mounts = open_under(member->root, "/proc/self", "mountinfo");
+    FILE *mounts = fopen(join(member->root, "/proc/self/mountinfo", "").text, "re");
     while (read_line(mounts, line))
-        found |= read_mount(member, line, &limit);
+        found |= visit_mount(member, line);
     if (mounts)
         fclose(mounts);
     if (found)
-        return limit;
+        return;
 
     /* Some sandboxes list no such mount, but have the files in the usual places. */
-    snprintf(line, sizeof line, "/sys/fs/cgroup/%s", member->controllers);
-    return min_size(lowest_limit(member, line, member->group),
-                    lowest_limit(member, usual, member->group));
+    visit_upwards(member, join("/sys/fs/cgroup/", member->controllers, "").text, member->group);
+    visit_upwards(member, usual, member->group);
 }
 
-size_t cgroup_memory_limit(const char *root) {
+void cgroup_visit(const char *root, cgroup_visitor visit, void *context) {
     char line[LINE_BYTES];
-    size_t limit = SIZE_MAX;
-    FILE *groups = open_under(root, "/proc/self", "cgroup");
+    FILE *groups = fopen(join(root, "/proc/self/cgroup", "").text, "re");
     while (read_line(groups, line)) {
         /* A line is "id:controllers:group". */
         char *group = line;
@@ -144,11 +148,32 @@ size_t cgroup_memory_limit(const char *root) {
         const char *controllers = strsep(&group, ":");
         if (!group || (*controllers && !lists_memory(controllers)))
             continue;
-        limit = min_size(limit, limit_of(&(struct membership){root, controllers, group}));
+        visit_hierarchy(&(struct membership){root, controllers, group, visit, context});
         if (*controllers) /* A controller that version 1 has is in no other hierarchy. */
             break;
     }
     if (groups)
         fclose(groups);
-    return limit;
+}
+
+static void keep_lowest_limit(void *lowest, const struct cgroup *group) {
+    *(size_t *)lowest = min_size(*(size_t *)lowest, group->limit);
+}
+
+size_t cgroup_memory_limit(const char *root) {
+    size_t lowest = SIZE_MAX;
+    cgroup_visit(root, keep_lowest_limit, &lowest);
+    return lowest;
+}
+
+size_t cgroup_used_bytes(const struct cgroup *group) {
+    static const char *const caches_1[] = {"total_inactive_file", "total_active_file", NULL};
+    static const char *const caches_2[] = {"inactive_file", "active_file", "slab_reclaimable",
+                                           NULL};
+    const char *usage = group->version_1 ? "/memory.usage_in_bytes" : "/memory.current";
+    size_t cached[3] = {0};
+    read_fields(join(group->folder, "/memory.stat", "").text,
+                group->version_1 ? caches_1 : caches_2, cached);
+    return saturating_sub(read_number(join(group->folder, usage, "").text, 0),
+                          cached[0] + cached[1] + cached[2]);
 }

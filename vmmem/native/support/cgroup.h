@@ -1,8 +1,23 @@
-/* Linux's control groups, in versions 1 and 2. */
+/* The memory limits of the process's control groups, of version 1 or 2. */
 #pragma once
 
-#include <stddef.h>
+#include "support/base.h"
 
-/* The lowest memory limit on this process's control group and its ancestors, or SIZE_MAX. `root`
- * is put before every path that is read; it is "" except in tests. */
+/* A group that has a limit. */
+struct cgroup {
+    const char *folder;
+    bool version_1;
+    size_t limit;
+};
+
+typedef void (*cgroup_visitor)(void *context, const struct cgroup *group);
+
+/* Visits the process's group and those above it. `root` is put before each path that is read: it is
+ * "" except in tests. */
+void cgroup_visit(const char *root, cgroup_visitor visit, void *context);
+
+/* The lowest of their limits, or SIZE_MAX. */
 size_t cgroup_memory_limit(const char *root);
+
+/* What a group uses, less the caches that the kernel would drop rather than kill a process. */
+size_t cgroup_used_bytes(const struct cgroup *group);

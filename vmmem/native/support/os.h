@@ -1,5 +1,5 @@
 /* Everything that vmmem asks of the operating system, beyond POSIX threads and malloc.
- * A port replaces os_linux.c and cgroup.c. */
+ * A port replaces the os_*.c files and cgroup.c. */
 #pragma once
 
 #include "support/base.h"
@@ -23,12 +23,36 @@ bool os_commit(uintptr_t address, size_t size);
 enum os_result os_discard(uintptr_t address, size_t size);
 
 /* Moves memory, without copying, to addresses that have none. The source stays mapped but loses its
- * contents, as it may after a failure too. OS_LOST concerns the destination. After a failure,
- * `*why` is static text for people. */
+ * contents. After a failure it keeps them, OS_LOST concerns the destination, and `*why` is static
+ * text for people. */
 enum os_result os_move(uintptr_t from, uintptr_t to, size_t size, const char **why);
 
 /* Chooses whether a forked child shares this memory or finds it empty. */
 bool os_share_with_children(uintptr_t address, size_t size, bool share);
+
+/* The size of a system page: the unit in which the system gives memory, when it is first written.
+ */
+size_t os_page_size(void);
+
+/* Stores 1 for each system page that is in memory, and 0 for the others. A 0 does not prove that
+ * the page reads as zero, because it may be in swap. A page that was only read gives 1. */
+bool os_find_resident(uintptr_t address, size_t size, unsigned char *resident);
+
+/* Gives back the memory of some system pages. They stay usable, and read as zero. */
+bool os_drop(uintptr_t address, size_t size);
+
+#define OS_HUGE_PAGE (2 * MIB)
+
+enum os_huge_pages { OS_HUGE_NEVER, OS_HUGE_IF_ADVISED, OS_HUGE_ALWAYS };
+
+/* When the system gives a process huge pages of that size. */
+enum os_huge_pages os_huge_pages(void);
+
+/* Chooses the kind of page that a first write will bring. New addresses get system pages. */
+void os_advise_huge_pages(uintptr_t address, size_t size, bool huge);
+
+/* Turns the huge page around an address, if there is one, into system pages. */
+void os_split_huge_page(uintptr_t address);
 
 /* Zeroed memory for a sparse table: only the parts that are written cost anything. */
 void *os_table_create(size_t size);
@@ -40,6 +64,16 @@ void os_table_trim(void *part, size_t size);
 /* The machine's memory, or the control group's limit if that is lower. */
 size_t os_memory_size(void);
 
+/* How close the machine, or any control group above the process, is to being full. Each has a
+ * margin: a twentieth of its size, but at least 16 MiB and at most 1 GiB. */
+struct os_headroom {
+    size_t spare;     /* the bytes that can be taken before any of them is down to its margin */
+    bool nearly_full; /* One of them has less than twice its margin left. */
+};
+
+/* Reads several files, which takes about 100 microseconds. */
+struct os_headroom os_headroom(void);
+
 /* What remains under the limit on address space; SIZE_MAX if there is none. */
 size_t os_addresses_left(void);
 
@@ -48,3 +82,15 @@ size_t os_max_mappings(void);
 /* Runs a full memory barrier on every thread of the process. */
 bool os_has_global_barrier(void);
 void os_global_barrier(void);
+
+/* The time on CLOCK_MONOTONIC. */
+double os_seconds(void);
+
+/* Starts a detached thread on which every signal is blocked. */
+bool os_start_thread(void *(*run)(void *));
+
+/* Returns the thread's id. */
+long os_name_this_thread(const char *name);
+
+/* For a thread that is ending: waits until the system no longer lists it. */
+void os_wait_until_thread_is_gone(long id);

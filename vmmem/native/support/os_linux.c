@@ -1,17 +1,11 @@
+/* Mappings, and the memory behind them. */
 #include "support/os.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <linux/membarrier.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
-
-#include "support/cgroup.h"
 
 /* Older C libraries lack these names; the kernel decides at run time. */
 #ifndef MREMAP_DONTUNMAP
@@ -20,25 +14,25 @@
 #ifndef MAP_FIXED_NOREPLACE
 #define MAP_FIXED_NOREPLACE 0x100000
 #endif
+#ifndef MADV_COLD
+#define MADV_COLD 20
+#endif
 
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
-static size_t system_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
 /* ---- Address ranges ---- */
 
-static bool huge_pages_wanted;
-
-__attribute__((constructor)) static void read_huge_page_switch(void) {
-    const char *setting = getenv("VMMEM_HUGE_PAGES");
-    huge_pages_wanted = !setting || strcmp(setting, "0") != 0;
+void os_advise_huge_pages(uintptr_t address, size_t size, bool huge) {
+    madvise((void *)address, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 /* Inaccessible until committed, so that mlockall does not fill a whole range. */
 static void *map_inaccessible(uintptr_t address, size_t size, int placement) {
     void *mapped = mmap((void *)address, size, PROT_NONE, ANONYMOUS | placement, -1, 0);
     if (mapped != MAP_FAILED)
-        madvise(mapped, size, huge_pages_wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+        os_advise_huge_pages((uintptr_t)mapped, size, false);
     return mapped;
 }
 
@@ -93,7 +87,7 @@ static const char BROKEN_BY_HOOK[] =
 
 /* Tries a move on memory of its own, past any replacement of mremap. */
 static bool kernel_can_move(void) {
-    size_t page = system_page_size();
+    size_t page = os_page_size();
     char *pages = os_table_create(2 * page);
     if (!pages)
         return false;
@@ -113,8 +107,10 @@ enum os_result os_move(uintptr_t from, uintptr_t to, size_t size, const char **w
         return OS_DONE;
     if (result != MAP_FAILED) {
         /* The memory went to some other address, where nothing would ever free it. */
-        if (result != (void *)from)
+        if (result != (void *)from) {
+            memcpy((void *)from, result, size);
             munmap(result, size);
+        }
         *why = BROKEN_BY_HOOK;
         return OS_UNSUPPORTED;
     }
@@ -137,77 +133,40 @@ bool os_share_with_children(uintptr_t address, size_t size, bool share) {
     return share && errno == EINVAL; /* a kernel that cannot withhold shares everything */
 }
 
+/* ---- System pages ---- */
+
+bool os_find_resident(uintptr_t address, size_t size, unsigned char *resident) {
+    if (mincore((void *)address, size, resident) != 0)
+        return false;
+    for (size_t index = 0, pages = size / os_page_size(); index < pages; index++)
+        resident[index] &= 1;
+    return true;
+}
+
+bool os_drop(uintptr_t address, size_t size) {
+    ASSERT(is_aligned(address | size, os_page_size()));
+    return madvise((void *)address, size, MADV_DONTNEED) == 0;
+}
+
+/* Dropping part of a huge page lowers RSS, but the kernel keeps the whole page, and charges it to
+ * the control group, until memory runs short. This advice, given for a part, splits it at once. */
+void os_split_huge_page(uintptr_t address) { madvise((void *)address, os_page_size(), MADV_COLD); }
+
 /* ---- Tables ---- */
 
 void *os_table_create(size_t size) {
     void *table = mmap(NULL, size, PROT_READ | PROT_WRITE, ANONYMOUS, -1, 0);
     if (table == MAP_FAILED)
         return NULL;
-    madvise(table, size, MADV_NOHUGEPAGE);
+    os_advise_huge_pages((uintptr_t)table, size, false);
     return table;
 }
 
 void os_table_destroy(void *table, size_t size) { munmap(table, size); }
 
 void os_table_trim(void *part, size_t size) {
-    uintptr_t start = align_up((uintptr_t)part, system_page_size());
-    uintptr_t end = align_down((uintptr_t)part + size, system_page_size());
+    uintptr_t start = align_up((uintptr_t)part, os_page_size());
+    uintptr_t end = align_down((uintptr_t)part + size, os_page_size());
     if (start < end)
-        madvise((void *)start, end - start, MADV_DONTNEED);
-}
-
-/* ---- Limits ---- */
-
-static bool read_text(const char *path, char *text, size_t capacity) {
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return false;
-    ssize_t length = read(file, text, capacity - 1);
-    close(file);
-    text[length > 0 ? length : 0] = '\0';
-    return length > 0;
-}
-
-static size_t read_number(const char *path, size_t fallback) {
-    char text[64], *end;
-    if (!read_text(path, text, sizeof text))
-        return fallback;
-    size_t number = strtoull(text, &end, 10);
-    return end == text ? fallback : number;
-}
-
-size_t os_memory_size(void) {
-    return min_size((size_t)sysconf(_SC_PHYS_PAGES) * system_page_size(), cgroup_memory_limit(""));
-}
-
-size_t os_addresses_left(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
-        return SIZE_MAX;
-    return saturating_sub(limit.rlim_cur, read_number("/proc/self/statm", 0) * system_page_size());
-}
-
-size_t os_max_mappings(void) { return read_number("/proc/sys/vm/max_map_count", 65530); }
-
-/* ---- Threads ---- */
-
-static long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
-
-bool os_has_global_barrier(void) {
-    long commands = membarrier(MEMBARRIER_CMD_QUERY);
-    return commands > 0 && (commands & MEMBARRIER_CMD_PRIVATE_EXPEDITED);
-}
-
-void os_global_barrier(void) {
-    if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0)
-        return;
-    /* Registering takes milliseconds, so it waits until a barrier is first needed. */
-    if (membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0 &&
-        membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0)
-        return;
-    /* A sandbox has since forbidden the call. Sleep instead, for far longer than any processor
-     * takes to make its earlier writes visible. */
-    struct timespec wait = {.tv_nsec = 20 * 1000 * 1000};
-    while (nanosleep(&wait, &wait) != 0 && errno == EINTR)
-        continue;
+        os_drop(start, end - start);
 }

@@ -1,0 +1,40 @@
+/* Which pages of host memory are huge pages. */
+#pragma once
+
+#include "ranges/range.h"
+
+/* What the default allocator would do about the block that some pages are claimed for. */
+struct expectation {
+    /* The pages that the block covers, less those that hold its first or its last granule. */
+    struct window inner;
+    bool huge;  /* It would ask for huge pages there. */
+    bool fresh; /* It would use memory that no earlier block has written. */
+};
+
+static inline bool expects_huge(const struct expectation *expected, size_t page) {
+    return expected->huge && window_has(expected->inner, page);
+}
+
+/* Counts one reuse of an idle page, unless it must be reviewed first. Returns which it was. */
+static inline bool page_reuse_if_not_due(struct page *page, bool huge) {
+    enum page_backing backing = load_relaxed(&page->backing);
+    if (backing == BACKING_DENSE)
+        return true;
+    if (!page->reuses_until_review || (backing == BACKING_ADVISED) != huge)
+        return false;
+    page->reuses_until_review--;
+    return true;
+}
+
+/* Looks at an idle page that is being reused, and chooses its backing. Returns true if the page
+ * must be discarded and committed again to get that. */
+bool page_review(struct range *range, size_t page, const struct expectation *expected);
+
+/* Forgets what was known of a page's memory. */
+void page_reset(struct page *page, enum page_backing backing);
+
+/* Tells the system the backing of pages that were just committed. */
+void pages_advise(struct window window);
+
+/* For pages that a forked child shares. */
+void pages_mark_forked(struct window window);
