@@ -43,15 +43,16 @@ def traces(available: dict[str, Peer], paths: list[Path], targets: Targets) -> N
         }
         row = [trace_name(path), f"{live / MIB:.0f}"]
         for name, runs in alternate(replay, 9).items():
-            rss, ms, faults = (
-                statistics.median(run[key] for run in runs) for key in ("rss", "ms", "faults")
+            rss, first_ms, ms, faults = (
+                statistics.median(run[key] for run in runs)
+                for key in ("rss", "first_ms", "ms", "faults")
             )
             times[name].append(ms)
-            row.append(f"{rss / live:.2f}, {ms:.0f}, {faults:.0f}")
+            row.append(f"{rss / live:.2f}, {first_ms:.0f}, {ms:.0f}, {faults:.0f}")
             if name == "vmmem":
                 targets.at_most(f"{row[0]}: RSS growth, MiB", rss / MIB, 1.05 * live / MIB + 8)
         rows.append(row)
-    title = "Traces: peak RSS growth / peak live; second pass's ms and page faults"
+    title = "Traces: peak RSS growth / peak live; first pass's ms; second pass's ms and page faults"
     table(title, ("trace", "live MiB", *chosen), rows)
 
     mean = statistics.geometric_mean

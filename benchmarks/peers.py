@@ -67,6 +67,7 @@ def available(builds: dict[str, Build]) -> dict[str, Peer]:
         Peer("tcmalloc", "libtcmalloc", (tcmalloc,)),
         Peer("tcmalloc unaligned", "libtcmalloc", ("-DUSE_UNALIGNED_MALLOC", tcmalloc)),
         Peer("mimalloc 3", "libmimalloc.so.3", ("-DUSE_MIMALLOC", *_link(mimalloc))),
+        Peer("glibc", "libc.so", (), {"GLIBC_TUNABLES": ""}),
         Peer("tuned glibc", "libc.so", (), {"GLIBC_TUNABLES": TUNED_GLIBC}),
         Peer(
             "tuned jemalloc",

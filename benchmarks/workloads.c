@@ -106,9 +106,11 @@ static void trace(size_t count) {
     if (fread(events, sizeof *events, count, stdin) != count)
         abort();
     long baseline = status_bytes("VmRSS:");
-    replay_once(events, count, blocks);
-    long faults = page_faults();
     double start = now_ns();
+    replay_once(events, count, blocks);
+    printf("\"first_ms\": %.3f, ", (now_ns() - start) / 1e6);
+    long faults = page_faults();
+    start = now_ns();
     replay_once(events, count, blocks);
     double elapsed = now_ns() - start;
     printf("\"ms\": %.3f, \"faults\": %ld, ", elapsed / 1e6, page_faults() - faults);
