@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import peers
+import versus_default
 from builds import Build, release_build
+from contenders import DEFAULT, Contender
 from model_traces import MODEL_TRACES, trace_name
 from peers import Peer
 from report import Targets, alternate, medians, table
@@ -216,7 +218,8 @@ def import_time(builds: dict[str, Build], targets: Targets) -> None:
 
 
 def main() -> None:
-    parts = ("traces", "calls", "scaling", "python", "import")
+    parts: tuple[str, ...] = ("traces", "calls", "scaling", "python", "import")
+    parts += ("sparse", "threads", "idle", "resize", "access")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
     parser.add_argument("--trace", type=Path, action="append", help="replay this file instead")
@@ -241,6 +244,22 @@ def main() -> None:
         python_calls(builds, targets)
     if "import" in wanted:
         import_time(builds, targets)
+    contenders = [*(Contender(name, build.python) for name, build in builds.items()), DEFAULT]
+    if "sparse" in wanted:
+        versus_default.untouched_zeros(contenders, targets)
+        versus_default.sparse_writes(contenders, targets)
+    if "threads" in wanted:
+        versus_default.threads_from_c(available, list(builds), targets)
+        versus_default.threads_from_numpy(contenders, targets)
+    if "idle" in wanted:
+        versus_default.survivors(contenders, targets)
+        versus_default.spikes(contenders, targets)
+        versus_default.steady_work(contenders, targets)
+    if "resize" in wanted:
+        versus_default.resize(contenders, targets)
+    if "access" in wanted:
+        versus_default.arrays_in_step(contenders, targets)
+        versus_default.gather_after_fork(contenders, targets)
     targets.show()
 
 

@@ -184,6 +184,53 @@ static void churn_on_threads(size_t threads, size_t blocks, size_t largest, size
     printf("\"ns\": %.3f", (finished - started) / (double)(rounds * threads));
 }
 
+/* ---- Many threads, each with four written blocks of 64 B to 64 KiB ---- */
+
+struct light_thread {
+    size_t rounds;
+    uint64_t seed;
+    pthread_barrier_t *everyone;
+};
+
+static void *cycle_four_blocks(void *argument) {
+    enum { LIVE = 4 };
+    struct light_thread *job = argument;
+    uint64_t random = job->seed;
+    void *blocks[LIVE] = {0};
+    pthread_barrier_wait(job->everyone);
+    for (size_t round = 0; round < job->rounds; round++) {
+        void **oldest = &blocks[round % LIVE];
+        if (*oldest)
+            RELEASE(*oldest);
+        size_t size = (size_t)(64 * pow(1024, (double)(next_random(&random) % 4096) / 4095));
+        *oldest = memset(allocate(size), 1, size);
+    }
+    /* No thread ends early, since a later one could then reuse its memory. */
+    pthread_barrier_wait(job->everyone);
+    for (size_t index = 0; index < LIVE; index++)
+        if (blocks[index])
+            RELEASE(blocks[index]);
+    return NULL;
+}
+
+static void light_threads(size_t threads, size_t rounds) {
+    pthread_t ids[threads];
+    struct light_thread jobs[threads];
+    pthread_barrier_t everyone;
+    pthread_barrier_init(&everyone, NULL, (unsigned)threads);
+    long baseline = status_bytes("VmRSS:");
+    double start = now_ns();
+    for (size_t index = 0; index < threads; index++) {
+        jobs[index] = (struct light_thread){rounds, 0x9e3779b97f4a7c15 * (index + 1), &everyone};
+        if (pthread_create(&ids[index], NULL, cycle_four_blocks, &jobs[index]) != 0)
+            abort();
+    }
+    for (size_t index = 0; index < threads; index++)
+        pthread_join(ids[index], NULL);
+    printf("\"ms\": %.3f, ", (now_ns() - start) / 1e6);
+    printf("\"rss\": %ld", status_bytes("VmHWM:") - baseline);
+}
+
 int main(int argc, char **argv) {
     size_t numbers[4] = {0};
     for (int index = 2; index < argc && index < 6; index++)
@@ -196,9 +243,11 @@ int main(int argc, char **argv) {
         repeat(numbers[0], numbers[1]);
     } else if (argc == 6 && strcmp(argv[1], "churn") == 0) {
         churn_on_threads(numbers[0], numbers[1], numbers[2], numbers[3]);
+    } else if (argc == 4 && strcmp(argv[1], "threads") == 0) {
+        light_threads(numbers[0], numbers[1]);
     } else {
         fprintf(stderr, "usage: trace EVENTS | repeat SIZE ROUNDS | "
-                        "churn THREADS BLOCKS LARGEST ROUNDS\n");
+                        "churn THREADS BLOCKS LARGEST ROUNDS | threads THREADS ROUNDS\n");
         return 2;
     }
     Dl_info library;
