@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import bench_programs
 import numpy as np
 import peers
 import versus_default
@@ -219,7 +220,7 @@ def import_time(builds: dict[str, Build], targets: Targets) -> None:
 
 def main() -> None:
     parts: tuple[str, ...] = ("traces", "calls", "scaling", "python", "import")
-    parts += ("sparse", "threads", "idle", "resize", "access")
+    parts += ("sparse", "threads", "idle", "resize", "access", "programs")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
     parser.add_argument("--trace", type=Path, action="append", help="replay this file instead")
@@ -260,6 +261,8 @@ def main() -> None:
     if "access" in wanted:
         versus_default.arrays_in_step(contenders, targets)
         versus_default.gather_after_fork(contenders, targets)
+    if "programs" in wanted:
+        bench_programs.compare(contenders, bench_programs.FIXED_SEEDS, targets)
     targets.show()
 
 
