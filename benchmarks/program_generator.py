@@ -17,6 +17,8 @@ TOTAL_BYTES = 1024 * MIB
 """The most that a program allocates in all. This bounds its RSS even if nothing is reused."""
 TOTAL_ARRAYS = 40_000
 """The most arrays that a program makes. With its bytes, this bounds its time."""
+SIZE_RANGES = (8, 16 * KIB), (16 * KIB, MIB), (256 * KIB, 8 * MIB), (8 * MIB, 256 * MIB)
+"""Where a phase's largest size lies. Most are above 16 KiB, since only those can be sparse."""
 
 Creation = Literal["empty", "zeros"]
 Access = Literal["untouched", "read", "written", "read, then written"]
@@ -123,10 +125,8 @@ class Program:
         return "\n".join([f"seed {self.seed}, with NumPy's huge pages {switch}", *phases])
 
 
-def _draw_phase(draws: Draws, most_bytes: int, most_arrays: int) -> Phase:
-    # Three phases in four have arrays of 16 KiB or more, since only those can be sparse.
-    ranges = (8, 16 * KIB), (16 * KIB, MIB), (256 * KIB, 8 * MIB), (4 * MIB, 256 * MIB)
-    largest = draws.log_uniform(*draws.choice(ranges))
+def _draw_phase(draws: Draws, sizes: tuple[int, int], most_bytes: int, most_arrays: int) -> Phase:
+    largest = draws.log_uniform(*sizes)
     if draws.below(4) == 0:  # Real sizes are often powers of two, where allocators change method.
         largest = 1 << largest.bit_length() - 1
     smallest = max(1, largest // draws.choice((1, 1, 2, 16, 1000)))
@@ -163,9 +163,13 @@ def generate(seed: int) -> Program:
     numpy_huge_pages, count = draws.choice((True, False)), draws.choice((1, 2, 2, 3))
     most_bytes = TOTAL_BYTES // count
     phases: list[Phase] = []
-    while len(phases) < count:
-        phase = _draw_phase(draws, most_bytes, TOTAL_ARRAYS // count)
-        # A draw can ask for more threads and turns than the phase has bytes for.
-        if 0 < phase.total_bytes() <= most_bytes:
-            phases.append(phase)
+    for _ in range(count):
+        # A draw can ask for more threads and turns than the phase has bytes for, and is then
+        # repeated. The range of sizes stays, or large arrays would be rare.
+        sizes = draws.choice(SIZE_RANGES)
+        while True:
+            phase = _draw_phase(draws, sizes, most_bytes, TOTAL_ARRAYS // count)
+            if 0 < phase.total_bytes() <= most_bytes:
+                break
+        phases.append(phase)
     return Program(seed, numpy_huge_pages, tuple(phases))
