@@ -224,3 +224,7 @@ def gather_after_fork(contenders: list[Contender], targets: Targets) -> None:
     results = {"gather from 512 MiB after a fork": measure(contenders, job, 5)}
     show("After a fork: ms; MiB in huge pages", "{ms:.0f}, {huge:.0f}", results)
     require_default_time(results, targets)
+    # On some machines, small pages slow a gather too little for its time to show their loss.
+    for work, row in results.items():
+        ours, default = row["vmmem"]["huge"], row["default"]["huge"]
+        targets.at_least(f"{work}: MiB in huge pages", ours, 0.9 * default)
