@@ -11,9 +11,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import bench_programs
 import numpy as np
 import peers
+import versus_default
 from builds import Build, release_build
+from contenders import DEFAULT, Contender
 from model_traces import MODEL_TRACES, trace_name
 from peers import Peer
 from report import Targets, alternate, medians, table
@@ -43,15 +46,16 @@ def traces(available: dict[str, Peer], paths: list[Path], targets: Targets) -> N
         }
         row = [trace_name(path), f"{live / MIB:.0f}"]
         for name, runs in alternate(replay, 9).items():
-            rss, ms, faults = (
-                statistics.median(run[key] for run in runs) for key in ("rss", "ms", "faults")
+            rss, first_ms, ms, faults = (
+                statistics.median(run[key] for run in runs)
+                for key in ("rss", "first_ms", "ms", "faults")
             )
             times[name].append(ms)
-            row.append(f"{rss / live:.2f}, {ms:.0f}, {faults:.0f}")
+            row.append(f"{rss / live:.2f}, {first_ms:.0f}, {ms:.0f}, {faults:.0f}")
             if name == "vmmem":
                 targets.at_most(f"{row[0]}: RSS growth, MiB", rss / MIB, 1.05 * live / MIB + 8)
         rows.append(row)
-    title = "Traces: peak RSS growth / peak live; second pass's ms and page faults"
+    title = "Traces: peak RSS growth / peak live; first pass's ms; second pass's ms and page faults"
     table(title, ("trace", "live MiB", *chosen), rows)
 
     mean = statistics.geometric_mean
@@ -215,7 +219,8 @@ def import_time(builds: dict[str, Build], targets: Targets) -> None:
 
 
 def main() -> None:
-    parts = ("traces", "calls", "scaling", "python", "import")
+    parts: tuple[str, ...] = ("traces", "calls", "scaling", "python", "import")
+    parts += ("sparse", "threads", "idle", "resize", "access", "programs")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="may be repeated")
     parser.add_argument("--trace", type=Path, action="append", help="replay this file instead")
@@ -240,6 +245,24 @@ def main() -> None:
         python_calls(builds, targets)
     if "import" in wanted:
         import_time(builds, targets)
+    contenders = [*(Contender(name, build.python) for name, build in builds.items()), DEFAULT]
+    if "sparse" in wanted:
+        versus_default.untouched_zeros(contenders, targets)
+        versus_default.sparse_writes(contenders, targets)
+    if "threads" in wanted:
+        versus_default.threads_from_c(available, list(builds), targets)
+        versus_default.threads_from_numpy(contenders, targets)
+    if "idle" in wanted:
+        versus_default.survivors(contenders, targets)
+        versus_default.spikes(contenders, targets)
+        versus_default.steady_work(contenders, targets)
+    if "resize" in wanted:
+        versus_default.resize(contenders, targets)
+    if "access" in wanted:
+        versus_default.arrays_in_step(contenders, targets)
+        versus_default.gather_after_fork(contenders, targets)
+    if "programs" in wanted:
+        bench_programs.compare(contenders, bench_programs.FIXED_SEEDS, targets)
     targets.show()
 
 
