@@ -94,9 +94,12 @@ static void replay_once(const struct event *events, size_t count, char **blocks)
             RELEASE(blocks[event->block]);
             continue;
         }
-        volatile char *block = blocks[event->block] = allocate((size_t)event->size);
-        for (int64_t offset = 0; offset < event->size; offset += 4096)
-            block[offset] = 1;
+        /* Counting the 4 KiB from the block's start would favour an allocator that aligns every
+         * block to 4 KiB. Its writes alone would keep hitting the same few cache lines, which is
+         * no gain to a program that writes whole blocks. */
+        uintptr_t start = (uintptr_t)(blocks[event->block] = allocate((size_t)event->size));
+        for (uintptr_t byte = start; byte < start + event->size; byte = (byte | 4095) + 1)
+            *(volatile char *)byte = 1;
     }
 }
 

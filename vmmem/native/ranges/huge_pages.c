@@ -4,9 +4,9 @@
  * page becomes huge once it has been seen to be dense.
  *
  * That is seen in a review, when an idle page is reused. Its contents are then of no use, so it is
- * swapped for a fresh huge page, which costs half as much as having the kernel copy it into one. A
- * review needs a system call. Each one that changes nothing therefore doubles the number of reuses
- * until the next, and a dense page is never reviewed again. */
+ * promoted by swapping it for a fresh huge page, which costs half as much as having the kernel copy
+ * it into one. A review needs a system call. Each one that changes nothing therefore doubles the
+ * number of reuses until the next, and a dense page is never reviewed again. */
 #include "ranges/huge_pages.h"
 
 #include "ranges/system_pages.h"
@@ -18,6 +18,24 @@ enum {
     SAMPLES = 16,
     MOST_DOUBLINGS = 14,
 };
+
+/* A promotion costs as much as writing the page twice, and each later use wins back only a little.
+ * So a pool makes its first ones at once, and the rest at a pace that takes a few percent of the
+ * program's time. */
+enum { UNPACED_PROMOTIONS = 128, PROMOTIONS_AT_ONCE = 8 };
+#define PROMOTION_SECONDS 0.016
+
+static bool take_turn(struct promotions *promotions) {
+    if (promotions->count >= UNPACED_PROMOTIONS) {
+        double now = os_seconds();
+        if (promotions->paid_until > now + (PROMOTIONS_AT_ONCE - 1) * PROMOTION_SECONDS)
+            return false;
+        promotions->paid_until =
+            (promotions->paid_until > now ? promotions->paid_until : now) + PROMOTION_SECONDS;
+    }
+    promotions->count++;
+    return true;
+}
 
 void page_reset(struct page *page, enum page_backing backing) {
     store_relaxed(&page->backing, backing);
@@ -46,23 +64,35 @@ static bool replace_with(struct page *page, enum page_backing backing) {
 static bool collects_leftovers(const struct range *range, size_t page,
                                const struct expectation *expected) {
     return expected->fresh && window_has(expected->inner, page) &&
-           load_relaxed(&range->pages[page - 1].backing) != BACKING_DENSE;
+           !page_is_dense(&range->pages[page - 1]);
 }
 
-bool page_review(struct range *range, size_t index, const struct expectation *expected) {
+/* Where the default would have a huge page, the pool does not wait for its turn. */
+static bool promote(struct page *page, bool huge, struct promotions *promotions) {
+    enum page_backing backing = load_relaxed(&page->backing);
+    if (backing == BACKING_ADVISED || os_huge_pages() == OS_HUGE_NEVER)
+        store_relaxed(&page->backing, BACKING_DENSE);
+    else if (huge || backing == BACKING_FORKED || take_turn(promotions))
+        return replace_with(page, BACKING_DENSE);
+    else if (backing != BACKING_ELIGIBLE)
+        page_reset(page, BACKING_ELIGIBLE);
+    return false;
+}
+
+bool page_review(struct range *range, size_t index, const struct expectation *expected,
+                 struct promotions *promotions) {
     struct page *page = &range->pages[index];
     ASSERT(page->state == PAGE_RESIDENT && !page->idle_run);
     enum page_backing backing = load_relaxed(&page->backing);
+    bool huge = expects_huge(expected, index);
+    if (backing == BACKING_ELIGIBLE)
+        return promote(page, huge, promotions);
+
     uintptr_t address = page_address(range, index);
     size_t unwritten = count_unwritten(address, OS_HUGE_PAGE);
-    bool full = unwritten <= OS_HUGE_PAGE / SPARSE_SHARE, huge = expects_huge(expected, index);
-
-    if (full && holds_data(address)) {
-        if (backing != BACKING_ADVISED && os_huge_pages() != OS_HUGE_NEVER)
-            return replace_with(page, BACKING_DENSE);
-        store_relaxed(&page->backing, BACKING_DENSE);
-        return false;
-    }
+    bool full = unwritten <= OS_HUGE_PAGE / SPARSE_SHARE;
+    if (full && holds_data(address))
+        return promote(page, huge, promotions);
     bool sparse = !full && unwritten < OS_HUGE_PAGE;
     if (backing == BACKING_FORKED || (!full && huge && backing == BACKING_SMALL) ||
         (sparse && collects_leftovers(range, index, expected)))
@@ -76,18 +106,14 @@ bool page_review(struct range *range, size_t index, const struct expectation *ex
     return false;
 }
 
-static bool is_huge(const struct page *page) {
-    return load_relaxed(&page->backing) != BACKING_SMALL;
-}
-
 /* A page that was moved away leaves its advice behind, so both kinds must be stated. */
 void pages_advise(struct window window) {
     const struct page *pages = window.range->pages;
     for (size_t first = window.first, end; first < window.end; first = end) {
-        for (end = first; end < window.end && is_huge(&pages[end]) == is_huge(&pages[first]);)
+        for (end = first; end < window.end && page_may_be_huge(&pages[end]) == page_may_be_huge(&pages[first]);)
             end++;
         os_advise_huge_pages(page_address(window.range, first), (end - first) * OS_HUGE_PAGE,
-                             is_huge(&pages[first]));
+                             page_may_be_huge(&pages[first]));
     }
 }
 
@@ -96,6 +122,6 @@ void pages_mark_forked(struct window window) {
     if (os_huge_pages() == OS_HUGE_NEVER)
         return;
     for (size_t page = window.first; page < window.end; page++)
-        if (is_huge(&window.range->pages[page]))
+        if (page_may_be_huge(&window.range->pages[page]))
             page_reset(&window.range->pages[page], BACKING_FORKED);
 }

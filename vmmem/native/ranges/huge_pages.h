@@ -11,6 +11,21 @@ struct expectation {
     bool fresh; /* It would use memory that no earlier block has written. */
 };
 
+/* Paces a pool's promotions. It starts as zeros. */
+struct promotions {
+    size_t count;
+    double paid_until; /* the time by which the earlier ones are made up for */
+};
+
+static inline bool page_may_be_huge(const struct page *page) {
+    return load_relaxed(&page->backing) >= BACKING_ADVISED;
+}
+
+static inline bool page_is_dense(const struct page *page) {
+    enum page_backing backing = load_relaxed(&page->backing);
+    return backing == BACKING_DENSE || backing == BACKING_ELIGIBLE;
+}
+
 static inline bool expects_huge(const struct expectation *expected, size_t page) {
     return expected->huge && window_has(expected->inner, page);
 }
@@ -28,7 +43,7 @@ static inline bool page_reuse_if_not_due(struct page *page, bool huge) {
 
 /* Looks at an idle page that is being reused, and chooses its backing. Returns true if the page
  * must be discarded and committed again to get that. */
-bool page_review(struct range *range, size_t page, const struct expectation *expected);
+bool page_review(struct range *range, size_t page, const struct expectation *expected, struct promotions *promotions);
 
 /* Forgets what was known of a page's memory. */
 void page_reset(struct page *page, enum page_backing backing);

@@ -18,6 +18,7 @@ struct page_store {
     size_t resident, idle, peak_resident;
     uint64_t commits, moves;
     tick_count now;
+    struct promotions promotions;
 };
 
 /* What a block needs of the pages that it is given. */

@@ -42,10 +42,11 @@ enum page_state {
 
 /* What the system puts behind a resident page of host memory; see huge_pages.c. */
 enum page_backing {
-    BACKING_SMALL,   /* system pages, one for each part that was written */
-    BACKING_ADVISED, /* a huge page from the first write on, which may not have happened */
-    BACKING_DENSE,   /* a huge page if the system has one, because it was seen to be well used */
-    BACKING_FORKED,  /* It was one of the last two, but a fork may have split it since. */
+    BACKING_SMALL,    /* system pages, one for each part that was written */
+    BACKING_ELIGIBLE, /* the same, but it was seen to be dense, and waits to be promoted */
+    BACKING_ADVISED,  /* a huge page from the first write on, which may not have happened */
+    BACKING_DENSE,    /* a huge page if the system has one, because it was seen to be dense */
+    BACKING_FORKED,   /* It was one of the last two, but a fork may have split it since. */
 };
 
 /* Time as decay counts it, from 1 upwards. It stands still while there is nothing to decay. */

@@ -60,7 +60,7 @@ static void clear_system_pages(struct page *page, uintptr_t start, size_t size, 
 }
 
 static void clear_within_page(struct page *page, uintptr_t start, uintptr_t end) {
-    if (load_relaxed(&page->backing) == BACKING_DENSE) {
+    if (page_is_dense(page)) {
         memset((void *)start, 0, end - start);
         return;
     }
@@ -91,7 +91,7 @@ size_t release_granules(struct range *range, size_t index, const bool used[MOST_
     size_t unused_bytes = 0, released = 0;
     for (size_t granule = 0; granule < MOST_SYSTEM_PAGES; granule++)
         unused_bytes += used[granule] ? 0 : GRANULE;
-    bool huge = load_relaxed(&page->backing) != BACKING_SMALL;
+    bool huge = page_may_be_huge(page);
     if (!unused_bytes || (huge && unused_bytes < LEAST_WORTH_A_SPLIT))
         return 0;
 
