@@ -17,10 +17,15 @@ static void lock_and_merge_counters(struct pool *pool, struct thread_cache *cach
         cache_merge_counters(pool, cache);
 }
 
+static const struct class_table *classes_of(const struct pool *pool) {
+    return pool_pads_to_stagger(pool) ? &staggered_classes : &plain_classes;
+}
+
 static struct thread_cache *usable_cache(struct pool *pool, struct thread_cache *cache) {
     if (!pool_uses_caches(pool) || (!cache && !(cache = cache_attach(pool))))
         return NULL;
     cache_claim_share(pool, cache);
+    cache->classes = classes_of(pool);
     return cache;
 }
 
@@ -42,26 +47,34 @@ static NOINLINE bool reclaim_cached_slots(struct pool *pool, bool *flushed_all) 
 
 /* ---- Small blocks ---- */
 
+static unsigned class_for(const struct request *request, const struct class_table *classes) {
+    return size_class_of(classes, align_up(max_size(request->nbytes, 1), request->alignment));
+}
+
 /* A cache holds few slots of each class above a granule, so it often has none of the right one.
  * A slightly larger slot is already in the cache, and using it saves taking the lock. */
-static bool pop_close_fit(struct pool *pool, const struct request *request, unsigned size_class,
-                          void **ptr) {
+static bool pop_close_fit(struct pool *pool, const struct request *request,
+                          const struct class_table *classes, void **ptr) {
     bool may_round_up = request->nbytes > GRANULE && request->alignment <= SLOT_UNIT;
-    size_t end = min_size(size_class + 1 + (may_round_up ? LARGER_CLASSES_TRIED : 0), CLASS_COUNT);
-    for (; size_class < end; size_class++)
-        if (cache_pop(pool->layer.allocator, size_class, request->nbytes, ptr))
+    unsigned plain = class_for(request, &plain_classes);
+    size_t end = min_size(plain + 1 + (may_round_up ? LARGER_CLASSES_TRIED : 0), PLAIN_CLASSES);
+    for (; plain < end; plain++)
+        if (cache_pop(pool->layer.allocator, size_class_of(classes, class_slot_size(plain)),
+                      request->nbytes, ptr))
             return true;
     return false;
 }
 
-static vmmem_status alloc_slot(struct pool *pool, struct request *request, unsigned size_class,
-                               void **ptr) {
+static vmmem_status alloc_slot(struct pool *pool, struct request *request, void **ptr) {
     struct thread_cache *cache = cache_of_this_thread(pool);
-    if (cache && pop_close_fit(pool, request, size_class, ptr))
+    bool usual_alignment = request->alignment == SLOT_UNIT;
+    if (cache && pop_close_fit(pool, request, usual_alignment ? cache->classes : &plain_classes, ptr))
         return VMMEM_OK;
 
     lock_and_merge_counters(pool, cache);
     cache = usable_cache(pool, cache);
+    unsigned size_class = class_for(request, usual_alignment ? classes_of(pool) : &plain_classes);
+    ASSERT(is_aligned(class_slot_size(size_class), request->alignment));
     struct slab_lists *lists = cache ? &cache->slabs : &request->arena->slabs;
     struct slot slot;
     vmmem_status status;
@@ -123,9 +136,7 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         .slack = size - nbytes,
     };
     lock_and_merge_counters(pool, cache_of_this_thread(pool));
-    /* Blocks whose sizes add up to exactly the limit must still fit it. */
-    placement.may_add_granule =
-        pool->layer.allocator->limit == VMMEM_UNLIMITED && request->effort != EFFORT_LAST;
+    placement.may_add_granule = pool_pads_to_stagger(pool) && request->effort != EFFORT_LAST;
     vmmem_status status;
     bool flushed_all = false;
     do
@@ -165,9 +176,7 @@ static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
 /* ---- The layer's operations ---- */
 
 static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *request, void **ptr) {
-    unsigned size_class = size_class_of(align_up(max_size(request->nbytes, 1), request->alignment));
-    ASSERT(is_aligned(class_slot_size(size_class), request->alignment));
-    vmmem_status status = alloc_slot(pool, request, size_class, ptr);
+    vmmem_status status = alloc_slot(pool, request, ptr);
     /* There may be room for the block as a span, though not for a slab of its class. */
     if (unlikely(status == VMMEM_OUT_OF_MEMORY && request->effort == EFFORT_LAST))
         return alloc_span(pool, request, ptr);

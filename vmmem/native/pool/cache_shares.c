@@ -8,7 +8,7 @@
 #include "support/os.h"
 
 /* A thread that is short looks this often at most, and takes caches that were unused in between. */
-#define LOOK_SECONDS 0.02
+#define LOOK_SECONDS 0.25
 enum { CALLS_BETWEEN_CLOCK_READS = 64 };
 
 /* It is a power of two, so that it seldom changes as threads come and go. */

@@ -14,7 +14,7 @@ struct cache_table {
 };
 
 /* It is always closed, so the fast paths need no test for NULL. */
-static struct thread_cache no_cache = {.open_for = &no_cache};
+static struct thread_cache no_cache = {.open_for = &no_cache, .classes = &plain_classes};
 
 THREAD_LOCAL struct thread_cache *current_cache = &no_cache;
 static THREAD_LOCAL struct cache_table *own_table;

@@ -13,7 +13,8 @@ struct tally {
 static vmmem_status check_slab(struct pool *pool, const struct span *span, struct tally *tally) {
     struct slab *slab = span->slab;
     size_t slot_size = slab->entry.slot_size;
-    VERIFY(slab->span == span && slab->entry.start == span_start(span));
+    VERIFY(slab->span == span && slab_slot_address(slab, 1) >= span_start(span));
+    VERIFY(slab_slot_address(slab, slab->slots + 1u) <= span_end(span));
     VERIFY(slab->entry.owner == pool->layer.allocator);
     VERIFY(slab->size_class < CLASS_COUNT && slot_size == class_slot_size(slab->size_class));
     VERIFY(slab->slots == span->size / slot_size);
@@ -21,7 +22,7 @@ static vmmem_status check_slab(struct pool *pool, const struct span *span, struc
         VERIFY(address_map_get(pool->map, address) == &slab->entry);
 
     size_t taken = 0;
-    for (size_t index = 0; index < slab->slots; index++) {
+    for (size_t index = 1; index <= slab->slots; index++) {
         unsigned state = load_relaxed(&slab->states[index]);
         taken += state < SLOT_FREE;
         tally->cached_slots += state == SLOT_CACHED;
@@ -32,14 +33,15 @@ static vmmem_status check_slab(struct pool *pool, const struct span *span, struc
         }
     }
     VERIFY(taken == slab->taken && taken > 0);
-    VERIFY(load_relaxed(&slab->states[slab->slots]) >= SLOT_FREE);
+    VERIFY(load_relaxed(&slab->states[0]) >= SLOT_FREE);
+    VERIFY(load_relaxed(&slab->states[slab->slots + 1]) >= SLOT_FREE);
 
     size_t index = slab->first_free;
     for (size_t listed = taken; listed < slab->slots; listed++) {
-        VERIFY(index < slab->slots && load_relaxed(&slab->states[index]) >= SLOT_FREE);
+        VERIFY(index >= 1 && index <= slab->slots && load_relaxed(&slab->states[index]) >= SLOT_FREE);
         index = load_relaxed(&slab->states[index]) - SLOT_FREE;
     }
-    VERIFY(index == slab->slots);
+    VERIFY(index == slab->slots + 1u);
     tally->class_bytes[slab->size_class] += span->size;
     tally->partial_slabs += taken < slab->slots;
     return VMMEM_OK;
@@ -137,7 +139,7 @@ static vmmem_status check_cache(struct pool *pool, const struct thread_cache *ca
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
         const struct cache_bin *bin = &cache->bins[size_class];
         VERIFY(bin->bottom <= bin->top && bin->top <= bin->limit);
-        VERIFY(bin->limit - bin->bottom == cache->bin_depth);
+        VERIFY(bin->limit == bin->bottom || bin->limit - bin->bottom == cache->bin_depth);
         cached_bytes += (size_t)(bin->top - bin->bottom) * bin->slot_size;
         for (const struct slot *slot = bin->bottom; slot < bin->top; slot++) {
             struct map_entry *entry = address_map_get(pool->map, (uintptr_t)slot->ptr);

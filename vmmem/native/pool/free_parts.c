@@ -17,7 +17,7 @@ static void mark_used(struct page_use *use, uintptr_t start, uintptr_t end) {
 
 /* A cached slot counts as used, because its thread may take it at any moment. */
 static void mark_taken_slots(struct page_use *use, struct slab *slab) {
-    for (size_t index = 0; index < slab->slots; index++)
+    for (size_t index = 1; index <= slab->slots; index++)
         if (load_relaxed(&slab->states[index]) < SLOT_FREE)
             mark_used(use, slab_slot_address(slab, index), slab_slot_address(slab, index + 1));
 }

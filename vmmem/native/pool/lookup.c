@@ -29,7 +29,7 @@ bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block
 }
 
 static void visit_slots(struct slab *slab, block_visitor visit, void *context) {
-    for (size_t index = 0; index < slab->slots; index++) {
+    for (size_t index = 1; index <= slab->slots; index++) {
         struct found_block block = {.base = (void *)slab_slot_address(slab, index)};
         struct slot slot;
         if (slab_live_slot(slab, block.base, &slot, &block.nbytes))

@@ -56,7 +56,7 @@ struct pool {
     struct address_map *map;
     unsigned page_shift;
     bool supports_caches;
-    bool staggers; /* whether large blocks start on different cache sets */
+    bool staggers; /* whether blocks start on different cache sets */
     bool poisons;  /* in an ASan build, whether the bytes outside live blocks are poisoned */
     struct page_store pages;
     struct address_tree ranges;
@@ -169,6 +169,12 @@ static inline struct map_entry *
 pool_entry_at_or_before(struct pool *pool, const struct range *range, uintptr_t address) {
     return address_map_search_down(pool->map, address,
                                    max_size(range->base, align_down(address, MAP_STRIDE)));
+}
+
+/* Whether blocks may take a little more room, to start on different cache sets. Under a limit they
+ * may not, because blocks whose sizes add up to exactly the limit must fit. */
+static inline bool pool_pads_to_stagger(const struct pool *pool) {
+    return pool->staggers && pool->layer.allocator->limit == VMMEM_UNLIMITED;
 }
 
 /* A thread cache serves calls before they enter the stack, so it would hide them from any layer

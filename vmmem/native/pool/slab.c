@@ -15,14 +15,14 @@ enum {
 };
 
 /* A slab of a class's usual size, plus the slots that are added to shorten its tail. */
-#define SLAB_BOUND (SLAB_MAX_BYTES + 2 * SMALL_MAX + GRANULE * TAIL_SHARE)
+#define SLAB_BOUND (SLAB_MAX_BYTES + 2 * LARGEST_SLOT + GRANULE * TAIL_SHARE)
 
-_Static_assert(SLAB_BOUND / SLOT_UNIT < SLOT_FREE - 1, "a free slot's state can hold any index");
-_Static_assert(SLAB_BOUND *SMALL_MAX <= (uint64_t)1 << RECIPROCAL_BITS,
+_Static_assert(SLAB_BOUND / SLOT_UNIT < SLOT_FREE - 2, "a free slot's state can hold any index");
+_Static_assert((SLAB_BOUND + LARGEST_SLOT) * LARGEST_SLOT <= (uint64_t)1 << RECIPROCAL_BITS,
                "slab_index_of is exact for every offset in a slab");
-_Static_assert(GRANULE + SMALL_MAX / 8 < SLOT_CACHED,
+_Static_assert(GRANULE + LARGEST_SLOT / 8 < SLOT_CACHED,
                "a live slot's padding, from its alignment and its class, fits its state");
-_Static_assert(HEADROOM_SHARE >= 2 * CLASS_COUNT, "a slab of every class fits what is left");
+_Static_assert(HEADROOM_SHARE >= 2 * PLAIN_CLASSES, "a slab of every class fits what is left");
 
 /* One usual slab in each class takes about 9 MiB. With less than that left under the limit, a
  * program that uses many sizes would keep freeing one class's slab to make another's. So slabs
@@ -40,7 +40,8 @@ static size_t slab_bytes(const struct pool *pool, unsigned size_class) {
                             SLAB_MAX_BYTES);
     size_t allowed = max_size(largest_slab_allowed(pool, size_class), slot_size);
     size_t bytes = (min_size(usual, allowed) + slot_size - 1) / slot_size * slot_size;
-    while ((align_up(bytes, GRANULE) - bytes) * TAIL_SHARE > bytes && bytes + slot_size <= allowed)
+    /* A staggered slab needs its tail, to start at an offset of its own. */
+    while (!class_is_staggered(size_class) && (align_up(bytes, GRANULE) - bytes) * TAIL_SHARE > bytes && bytes + slot_size <= allowed)
         bytes += slot_size;
     ASSERT(align_up(bytes, GRANULE) <= SLAB_BOUND);
     return align_up(bytes, GRANULE);
@@ -86,10 +87,10 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     size_t slot_size = class_slot_size(size_class);
     size_t bytes = slab_bytes(pool, size_class);
     size_t slots = bytes / slot_size;
-    struct slab *slab = malloc(sizeof *slab + (slots + 1) * sizeof(slot_state));
+    struct slab *slab = malloc(sizeof *slab + (slots + 2) * sizeof(slot_state));
     if (!slab)
         return VMMEM_OUT_OF_MEMORY;
-    struct placement placement = {.size = bytes, .alignment = GRANULE, .kind = SPAN_SLAB};
+    struct placement placement = {.size = bytes, .alignment = GRANULE, .kind = SPAN_SLAB, .offset_unit = class_is_staggered(size_class) ? SLOT_UNIT : 0, .slack = bytes % slot_size,};
     vmmem_status status = pool_place(pool, request, &placement);
     if (status != VMMEM_OK) {
         free(slab);
@@ -99,18 +100,19 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     slab->span = placement.span;
     slab->span->slab = slab;
     slab->entry =
-        (struct map_entry){pool->layer.allocator, span_start(slab->span), (uint32_t)slot_size};
+        (struct map_entry){pool->layer.allocator, span_start(slab->span) + placement.offset - slot_size, (uint32_t)slot_size};
     slab->reciprocal = ((uint64_t)1 << RECIPROCAL_BITS) / slot_size + 1;
     slab->size_class = (uint16_t)size_class;
     slab->slots = (uint16_t)slots;
-    slab->taken = slab->first_free = 0;
-    for (size_t index = 0; index <= slots; index++)
+    slab->taken = 0;
+    slab->first_free = 1;
+    for (size_t index = 0; index <= slots + 1; index++)
         store_relaxed(&slab->states[index], (uint16_t)(SLOT_FREE + index + 1));
     /* Another thread may have listed a slab while pool_place had released the lock. This one goes
      * first so that it gets used, because a slab is freed only when a slot comes back to it. */
     list_slab(pool, slab, lists, true);
     pool->class_bytes[size_class] += bytes;
-    address_map_set(pool->map, slab->entry.start, bytes, &slab->entry);
+    address_map_set(pool->map, span_start(slab->span), bytes, &slab->entry);
     return VMMEM_OK;
 }
 
@@ -130,7 +132,7 @@ bool slab_take_existing(struct pool *pool, struct slab_lists *lists, unsigned si
 
     size_t index = slab->first_free;
     *slot = (struct slot){(void *)slab_slot_address(slab, index), &slab->states[index]};
-    ASSERT(index < slab->slots && load_relaxed(slot->state) >= SLOT_FREE);
+    ASSERT(index >= 1 && index <= slab->slots && load_relaxed(slot->state) >= SLOT_FREE);
     slab->first_free = load_relaxed(slot->state) - SLOT_FREE;
     store_relaxed(slot->state, SLOT_CACHED);
     if (++slab->taken == slab->slots)
@@ -160,7 +162,7 @@ void slab_put(struct pool *pool, struct slot slot) {
         return;
     }
     unlist_slab(slab);
-    address_map_set(pool->map, slab->entry.start, slab->span->size, NULL);
+    address_map_set(pool->map, span_start(slab->span), slab->span->size, NULL);
     pool->class_bytes[slab->size_class] -= slab->span->size;
     pool_unplace(pool, slab->span);
     free(slab);

@@ -40,7 +40,9 @@ struct slab {
     struct map_entry entry;
     uint64_t reciprocal; /* of the slot size, in fixed point */
     uint16_t size_class;
-    slot_state states[]; /* one more than `slots`: the last stands for the slab's unused tail */
+    /* Slots are numbered from 1. One more state at each end, never live, stands for the unused bytes
+     * there, so entry.start lies one slot before the first. */
+    slot_state states[];
 };
 
 static inline struct slab *as_slab(struct map_entry *entry) {

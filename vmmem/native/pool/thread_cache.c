@@ -12,6 +12,9 @@
 enum { SHALLOW_BIN = 12, DEEP_BIN = 60 };
 #define DEEP_BINS_MIN (512 * KIB)
 
+/* A small cache is best spent on small slots. It takes none above this fraction of its capacity. */
+enum { SLOT_SHARE = 8 };
+
 /* With an even number, the bins' first slots would compete for a few of the processor's cache sets.
  */
 _Static_assert(sizeof(struct slot[SHALLOW_BIN]) % 128 == 64 &&
@@ -64,7 +67,7 @@ void cache_refill(struct pool *pool, struct thread_cache *cache, unsigned size_c
 void cache_keep(struct pool *pool, struct thread_cache *cache, unsigned size_class,
                 struct slot slot) {
     struct cache_bin *bin = &cache->bins[size_class];
-    if (cache->capacity < bin->slot_size) {
+    if (bin->limit == bin->bottom) {
         slab_put(pool, slot);
         return;
     }
@@ -92,8 +95,7 @@ static void set_bin_depth(struct thread_cache *cache, ptrdiff_t depth) {
     cache->bin_depth = cache->slots ? depth : 0;
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
         struct slot *bottom = cache->slots ? cache->slots + size_class * depth : no_slots;
-        cache->bins[size_class] = (struct cache_bin){bottom, bottom, bottom + cache->bin_depth,
-                                                     class_slot_size(size_class)};
+        cache->bins[size_class] = (struct cache_bin){bottom, bottom, bottom, class_slot_size(size_class)};
     }
 }
 
@@ -107,6 +109,11 @@ void cache_set_capacity(struct pool *pool, struct thread_cache *cache, size_t ca
     }
     if (!cache->bin_depth)
         capacity = 0;
+    for (struct cache_bin *bin = cache->bins; bin < cache->bins + CLASS_COUNT; bin++) {
+        bin->limit = bin->bottom + (bin->slot_size <= capacity / SLOT_SHARE ? depth : 0);
+        while (bin->top > bin->limit)
+            halve_bin(pool, cache, bin);
+    }
     make_room(pool, cache, saturating_sub(cache->capacity, capacity));
     cache->room += capacity - cache->capacity;
     pool->shares.given += capacity - cache->capacity;
@@ -204,7 +211,7 @@ static struct thread_cache *create_cache(struct pool *pool) {
     struct thread_cache *cache = aligned_alloc(_Alignof(struct thread_cache), sizeof *cache);
     if (!cache)
         return NULL;
-    *cache = (struct thread_cache){.open_for = cache, .pool = pool};
+    *cache = (struct thread_cache){.open_for = cache, .classes = &plain_classes, .pool = pool};
     set_bin_depth(cache, 0);
     slab_lists_init(&cache->slabs, 0);
     list_append(&pool->caches, &cache->in_pool);

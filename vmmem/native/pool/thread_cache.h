@@ -39,6 +39,7 @@ struct cache_bin {
 struct thread_cache {
     _Atomic(const void *) open_for; /* the allocator, or the cache itself while closed */
     atomic_bool busy;
+    const struct class_table *classes; /* for blocks of the usual alignment; only the owner's */
     size_t room; /* the capacity, less what the bins hold */
 
     /* Counted since they were last merged into the pool's. Only the owner writes them. */
@@ -125,7 +126,7 @@ static ALWAYS_INLINE bool thread_cache_try_alloc(const vmmem_allocator *allocato
         return false;
     if (unlikely(alignment != SLOT_UNIT) && (alignment > SLOT_UNIT || !is_power_of_two(alignment)))
         return false;
-    return cache_pop(allocator, size_class_of(nbytes), nbytes, ptr);
+    return cache_pop(allocator, size_class_of(current_cache->classes, nbytes), nbytes, ptr);
 }
 
 static ALWAYS_INLINE bool thread_cache_try_free(struct map_entry *entry, void *ptr) {
