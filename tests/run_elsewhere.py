@@ -37,6 +37,10 @@ NATIVE = [
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
 NOT_UNDER_ASAN = [
     "allocators/test_environments.py",
+    "allocators/test_full_system.py",
+    "allocators/test_sparse_memory.py::test_zeros_that_are_always_written_take_no_faults",
+    "allocators/test_sparse_memory.py::test_huge_pages_return_after_a_fork",
+    "allocators/test_decay.py::test_the_pool_works_if_the_thread_cannot_start",
     "native/test_c_api.py",
     "allocators/test_debug_mode.py",
     "examples/test_gpt2.py",

@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -8,12 +9,14 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 import vmmem
+from vmmem.native.binding import call_for_pointer, lib
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PAGE = 2 * MIB
@@ -44,10 +47,20 @@ def _array_at(device, address, nbytes):
     return vmmem.Storage.from_pointer(address, nbytes, device).alloc_ndarray(0, nbytes, "uint8")
 
 
-def filled(allocator, nbytes, value=1):
-    array = allocator.empty(nbytes, "uint8")
+def filled(allocator, nbytes, value=1, alignment=64):
+    array = allocator.empty(nbytes, "uint8", alignment=alignment)
     write(array.device, array.data_ptr, np.broadcast_to(np.uint8(value), nbytes))
     return array
+
+
+def on_whole_pages(allocator, nbytes, value=1):
+    """With no offset in its span, a block of whole pages shares none with its neighbours."""
+    return filled(allocator, nbytes, value, alignment=4 * KIB)
+
+
+def raw_block(allocator, nbytes, flags=0):
+    """The address of a block made as a C program would make it."""
+    return call_for_pointer(lib.vmmem_alloc, allocator.handle, nbytes, 64, flags, None)
 
 
 def holds(array, value):
@@ -93,6 +106,27 @@ def resident_bytes(address, nbytes):
     if libc.mincore(ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE), flags) != 0:
         return 0  # no longer mapped
     return sum(flag & 1 for flag in flags) * mmap.PAGESIZE
+
+
+def huge_bytes():
+    rollup = Path("/proc/self/smaps_rollup").read_text()
+    return int(rollup.split("AnonHugePages:")[1].split()[0]) * KIB
+
+
+def decay_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append(((task / "comm").read_text(), task))
+    return [task for name, task in names if name == "vmmem-decay\n"]
+
+
+def wait_until(condition):
+    """The deadline only keeps a broken test from hanging."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
 
 
 def page_faults():

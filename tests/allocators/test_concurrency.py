@@ -14,7 +14,7 @@ def stress(tmp_path_factory):
     return compile_c("stress.c", tmp_path_factory.mktemp("stress") / "stress")
 
 
-@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks"])
+@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks", "decay"])
 def test_native_stress(stress, scenario):
     assert run(stress, scenario).stderr == ""
 

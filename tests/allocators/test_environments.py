@@ -9,8 +9,8 @@ from support import command, compile_c, run_python
 
 FRAGMENT = """
 pool = vmmem.PooledAllocator("cpu")
-kept = [filled(pool, 4 * MIB, 9) for _ in range(16)][1::2]
-large = filled(pool, 32 * MIB, 3)
+kept = [on_whole_pages(pool, 4 * MIB, 9) for _ in range(16)][1::2]
+large = on_whole_pages(pool, 32 * MIB, 3)
 assert pool.used_memory <= 68 * MIB
 assert holds(large, 3) and all(holds(array, 9) for array in kept)
 del large
@@ -60,7 +60,7 @@ def test_the_summary_is_silent_while_pages_move():
 def test_memory_that_moved_to_the_wrong_address_is_freed(failing_mremap):
     program = """
 pool = vmmem.PooledAllocator("cpu")
-kept = [filled(pool, 4 * MIB, 9) for _ in range(16)][1::2]
+kept = [on_whole_pages(pool, 4 * MIB, 9) for _ in range(16)][1::2]
 large = pool.empty(32 * MIB, "uint8")
 stray = ctypes.c_void_p.in_dll(libc, "stray").value
 assert stray and resident_bytes(stray, PAGE) < PAGE
@@ -68,14 +68,32 @@ assert stray and resident_bytes(stray, PAGE) < PAGE
     run_python(program, {"LD_PRELOAD": failing_mremap, "MREMAP_FAILURE": "elsewhere"})
 
 
+@pytest.mark.parametrize("failure", ["unsupported", "refused", "unmaps", "stranger", "elsewhere"])
+@pytest.mark.parametrize("moves_that_work", ["0", "3"])
+def test_when_moving_fails_a_resize_keeps_its_contents(failing_mremap, failure, moves_that_work):
+    program = """
+import vmmem.integrations.numpy
+pool = vmmem.PooledAllocator("cpu")
+expected = np.arange(3 * MIB)
+with vmmem.integrations.numpy.install(pool):
+    array, neighbour = expected.copy(), np.ones(MIB)
+    array.resize(4 * MIB, refcheck=False)
+assert ctypes.c_int.in_dll(libc, "refusals").value > 0
+assert np.array_equal(array[: 3 * MIB], expected) and holds(array[3 * MIB :], 0)
+pool.check()
+"""
+    settings = {"MREMAP_FAILURE": failure, "MREMAP_SUCCESSES": moves_that_work}
+    run_python(program, {"LD_PRELOAD": failing_mremap, **settings})
+
+
 def test_a_kernel_that_cannot_move_across_two_mappings(failing_mremap):
     split_every_page = """
 pool = vmmem.PooledAllocator("cpu")
-arrays = [filled(pool, 4 * MIB, 9) for _ in range(16)]
+arrays = [on_whole_pages(pool, 4 * MIB, 9) for _ in range(16)]
 for address in range(arrays[0].data_ptr, arrays[8].data_ptr, PAGE):
     assert libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(MIB), mmap.MADV_DONTDUMP) == 0
 del arrays[::2]
-large = filled(pool, 32 * MIB, 3)
+large = on_whole_pages(pool, 32 * MIB, 3)
 assert pool.used_memory <= 68 * MIB and holds(large, 3) and all(holds(x, 9) for x in arrays)
 assert ctypes.c_int.in_dll(libc, "refusals").value > 0
 pool.check()
@@ -156,7 +174,7 @@ def test_a_forked_child_gets_live_blocks_and_no_idle_pages():
         def second():
             assert holds(reused, 4)
 
-        kept = filled(pool, 4 * MIB, 5)
+        kept = on_whole_pages(pool, 4 * MIB, 5)
         in_child(first)
         assert holds(kept, 5)
         reused = filled(pool, 60 * MIB, 4)  # on pages that the first child did not get

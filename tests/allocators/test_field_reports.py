@@ -231,7 +231,7 @@ def test_huge_page_advice_stays_on_our_own_ranges(switch):
         before = advised()
         pool, naive = vmmem.PooledAllocator("cpu"), vmmem.NaiveAllocator("cpu")
         ours, mallocs = filled(pool, 64 * MIB), filled(naive, 64 * MIB)
-        assert ("hg" in flags_at(ours.data_ptr)) == {switch == "1"}
+        assert ("hg" in flags_at(ours.data_ptr + 32 * MIB)) == {switch == "1"}
         assert "hg" not in flags_at(mallocs.data_ptr)
         del ours, mallocs
         pool.release()

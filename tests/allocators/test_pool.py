@@ -5,20 +5,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import KIB, MIB, PAGE, filled, holds, mappings, page_faults, resident_bytes
+from support import (
+    KIB,
+    MIB,
+    PAGE,
+    filled,
+    holds,
+    mappings,
+    on_whole_pages,
+    page_faults,
+    resident_bytes,
+)
 
 import vmmem
 
 
 def checkerboard(pool, count=8, size=4 * MIB):
     """Returns live blocks that have idle holes between them."""
-    return [filled(pool, size, 9) for _ in range(2 * count)][1::2]
+    filled(pool, 2 * count * size)  # so that the pages are promoted now, and not after they move
+    return [on_whole_pages(pool, size, 9) for _ in range(2 * count)][1::2]
 
 
 def test_idle_pages_move_to_a_block_that_fits_no_hole(pool):
     kept = checkerboard(pool)
     before = pool.used_memory
-    large = pool.empty(32 * MIB, "uint8")
+    large = pool.empty(32 * MIB, "uint8", alignment=4 * KIB)
     assert pool.used_memory <= before + 2 * PAGE
     assert pool.stats().page_moves >= 14
     assert resident_bytes(large.data_ptr, large.nbytes) >= 14 * PAGE
@@ -28,7 +39,7 @@ def test_idle_pages_move_to_a_block_that_fits_no_hole(pool):
 
 def test_a_limit_can_be_used_to_the_last_page(pool):
     pool.limit = 64 * MIB
-    kept = checkerboard(pool)
+    kept = [filled(pool, 4 * MIB, 9) for _ in range(16)][1::2]
     assert holds(filled(pool, 32 * MIB), 1)
     assert all(holds(array, 9) for array in kept)
     assert pool.stats().peak_reserved_bytes == 64 * MIB
@@ -50,7 +61,7 @@ def test_free_neighbours_coalesce(pool):
 
 def test_release_returns_memory_and_merges_mappings(pool):
     kept = checkerboard(pool)
-    large = filled(pool, 32 * MIB)
+    large = on_whole_pages(pool, 32 * MIB)
     start, end, reserved = large.data_ptr, large.data_ptr + large.nbytes, pool.used_memory
     del large
     assert pool.release() == reserved - 32 * MIB
@@ -65,14 +76,14 @@ def test_compact_gathers_idle_pages(pool):
     assert pool.compact() == 32 * MIB
     assert pool.compact() == 0
     before = pool.stats()
-    assert holds(filled(pool, 32 * MIB, 3), 3)
+    assert holds(on_whole_pages(pool, 32 * MIB, 3), 3)
     after = pool.stats()
     assert (after.page_moves, after.backend_allocs) == (before.page_moves, before.backend_allocs)
     assert all(holds(array, 9) for array in kept)
 
 
 def test_the_least_recently_used_pages_go_first(pool):
-    arrays = [filled(pool, 4 * MIB) for _ in range(4)]
+    arrays = [on_whole_pages(pool, 4 * MIB) for _ in range(4)]
     addresses = [array.data_ptr for array in arrays]
     for index in (2, 0, 3, 1):
         arrays[index] = None
@@ -168,6 +179,64 @@ def test_counters_add_up_across_threads(pool):
     del arrays[1000:]
     stats = pool.stats()
     assert (stats.allocs, stats.frees, stats.live_bytes) == (4000, 3000, 100_000)
+
+
+def test_many_threads_share_a_bounded_amount_of_cache(pool):
+    everyone = threading.Barrier(48)
+
+    def use_every_size(_):
+        everyone.wait()
+        for size in range(64, 64 * KIB, 200):
+            pool.empty(size, "uint8")
+        everyone.wait()
+        return pool.used_memory
+
+    with ThreadPoolExecutor(48) as threads:
+        assert max(threads.map(use_every_size, range(48))) <= 48 * MIB
+    pool.resize_cache(0)
+    assert pool.used_memory == 0
+
+
+@pytest.mark.parametrize("size", [4 * KIB, 20_000, 64 * KIB, 80_000, 128 * KIB, MIB, 4 * MIB])
+def test_blocks_start_on_different_cache_sets(pool, size):
+    arrays = [pool.empty(size, "uint8") for _ in range(24)]
+    sets = [array.data_ptr % (4 * KIB) // 64 for array in arrays]
+    assert len(set(sets)) >= 12
+    assert max(map(sets.count, sets)) <= 4
+    for array in arrays:
+        assert pool.base_ptr(array.data_ptr + size - 1) == array.data_ptr
+        assert pool.base_ptr(array.data_ptr - 1) != array.data_ptr
+
+
+@pytest.mark.parametrize("alignment", [128, 512, 4 * KIB])
+def test_a_larger_alignment_leaves_fewer_cache_sets(pool, alignment):
+    arrays = [pool.empty(MIB, "uint8", alignment=alignment) for _ in range(100)]
+    offsets = {array.data_ptr % (4 * KIB) for array in arrays}
+    assert offsets <= set(range(0, 4 * KIB, alignment))
+    assert len(offsets) >= 2 * KIB / alignment
+
+
+@pytest.mark.parametrize("size", [4 * KIB, 64 * KIB, 128 * KIB, 2 * MIB])
+def test_blocks_that_add_up_to_the_limit_fit_it(pool, size):
+    pool.limit = 8 * MIB
+    arrays = [pool.empty(size, "uint8") for _ in range(8 * MIB // size)]
+    assert pool.stats().live_bytes == size * len(arrays) == pool.limit
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("4096", 4096), ("1.5GiB", 3 * 2**29), (" 2 mb ", 2_000_000), ("0.1k", 102), ("1T", 2**40)],
+)
+def test_limits_may_be_text(text, nbytes):
+    pool = vmmem.PooledAllocator("cpu", limit=text, cache_limit=text)
+    assert pool.limit == pool.cache_limit == vmmem.NaiveAllocator("cpu", limit=text).limit == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "1.5", "-1", "1e9", "5 apples", "1\0GiB", "\u0661", "9" * 20])
+def test_a_bad_size_names_the_argument(pool, text):
+    with pytest.raises(vmmem.InvalidValueError, match=r"^limit: '.*' is "):
+        pool.limit = text
+    assert pool.limit is None
 
 
 def test_dead_pools_leave_no_mappings_behind():

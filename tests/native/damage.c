@@ -60,7 +60,10 @@ static void damage_a_pool(void) {
     DAMAGE(slab->taken, slab->taken - 1);
     DAMAGE(slab->first_free, 0);
     DAMAGE(slab->states[0], SLOT_CACHED);
-    DAMAGE(slab->states[slab->slots - 1], SLOT_FREE);
+    DAMAGE(slab->states[1], SLOT_CACHED);
+    DAMAGE(slab->states[slab->slots], SLOT_FREE);
+    DAMAGE(slab->lists->bytes, 0);
+    DAMAGE(range->pages_reached, 1);
     DAMAGE(slab->lists, NULL);
     DAMAGE(allocator->innermost->stats.live_bytes, 0);
     DAMAGE(allocator->innermost->stats.frees, 0);
@@ -70,6 +73,8 @@ static void damage_a_pool(void) {
         DAMAGE(bin->top, bin->top - 1);
         DAMAGE(bin->bottom->ptr, small);
         DAMAGE(current_cache->room, 0);
+        DAMAGE(pool->shares.given, 0);
+        DAMAGE(pool->shares.active, 0);
     }
 }
 

@@ -31,7 +31,10 @@ void *mremap(void *from, size_t old_size, size_t size, int flags, ...) {
     va_end(rest);
     const char *mode = getenv("MREMAP_FAILURE");
     int across = strcmp(mode, "across") == 0;
-    if (!(flags & MREMAP_DONTUNMAP) || (across && is_one_mapping(from, old_size)))
+    static int moves;
+    const char *successes = getenv("MREMAP_SUCCESSES");
+    if (!(flags & MREMAP_DONTUNMAP) || (across && is_one_mapping(from, old_size)) ||
+        (successes && moves++ < atoi(successes)))
         return (void *)syscall(SYS_mremap, from, old_size, size, flags, to);
 
     refusals++;

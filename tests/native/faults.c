@@ -15,14 +15,18 @@
 
 enum { NOT_REACHED = 3 };
 
-static const char *failing_call;
-static long countdown;
-static bool keep_failing, failed_any;
-static long heap_blocks, mapped_bytes, refused_moves;
+/* The decay thread makes these calls too. */
+static _Atomic(const char *) failing_call;
+static atomic_long countdown;
+static atomic_bool keep_failing, failed_any;
+static atomic_long heap_blocks, mapped_bytes, refused_moves;
 
 static bool fails(const char *call) {
-    if (!failing_call || strcmp(call, failing_call) != 0 || --countdown > 0 ||
-        (countdown < 0 && !keep_failing))
+    const char *failing = failing_call;
+    if (!failing || strcmp(call, failing) != 0)
+        return false;
+    long left = --countdown;
+    if (left > 0 || (left < 0 && !keep_failing))
         return false;
     errno = ENOMEM;
     return failed_any = true;
@@ -91,11 +95,22 @@ WRAP(int, madvise, (void *address, size_t size, int advice)) {
     return fails("madvise") ? -1 : __real_madvise(address, size, advice);
 }
 
+WRAP(int, mincore, (void *address, size_t size, unsigned char *resident)) {
+    return fails("mincore") ? -1 : __real_mincore(address, size, resident);
+}
+
+WRAP(int, pthread_create,
+     (pthread_t * thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument)) {
+    return fails("pthread_create") ? EAGAIN
+                                   : __real_pthread_create(thread, attributes, run, argument);
+}
+
 /* ---- The workload: any step may run out of memory, and nothing else may go wrong ---- */
 
 struct held {
     unsigned char *data;
     size_t size;
+    int mark;
 };
 
 static int refusals;
@@ -115,28 +130,48 @@ static void visit(vmmem_allocator *allocator, struct held held, int expected, in
     }
 }
 
-static int mark_of(struct held held) { return (int)((uintptr_t)held.data / 64 % 251 + 1); }
-
 static struct held take(vmmem_allocator *allocator, size_t size, unsigned flags, void *stream) {
     void *data = NULL;
     uint64_t live = stats_of(allocator).live_bytes;
     bool taken = succeeded(vmmem_alloc(allocator, size, 64, flags, stream, &data));
     EXPECT(stats_of(allocator).live_bytes == live + (taken ? size : 0));
     OK(vmmem_allocator_check(allocator));
-    struct held held = {data, size};
-    visit(allocator, held, flags ? 0 : -1, mark_of(held));
+    struct held held = {data, size, (int)((uintptr_t)data / 64 % 251 + 1)};
+    visit(allocator, held, flags ? 0 : -1, held.mark);
     return held;
 }
 
 static void drop(vmmem_allocator *allocator, struct held held) {
-    visit(allocator, held, mark_of(held), 0xff);
+    visit(allocator, held, held.mark, 0xff);
     OK(vmmem_free(allocator, held.data));
     OK(vmmem_allocator_check(allocator));
 }
 
+static void grow(vmmem_allocator *allocator, struct held *held, size_t size) {
+    void *data = held->data;
+    if (!data || !succeeded(vmmem_realloc(allocator, data, size, &data)))
+        size = held->size;
+    held->data = data;
+    visit(allocator, *held, held->mark, held->mark);
+    held->size = size;
+    visit(allocator, *held, -1, held->mark);
+    OK(vmmem_allocator_check(allocator));
+}
+
+/* Only a trial in which nothing has failed can count on the thread, and waits for it. */
+static void let_idle_memory_decay(vmmem_allocator *allocator) {
+    uint64_t reserved = stats_of(allocator).reserved_bytes;
+    OK(vmmem_allocator_set_decay(allocator, 0));
+    for (int wait = 0;
+         !failed_any && wait < 60000 && stats_of(allocator).reserved_bytes >= reserved; wait++)
+        usleep(1000);
+    EXPECT(failed_any || stats_of(allocator).reserved_bytes < reserved);
+    OK(vmmem_allocator_set_decay(allocator, VMMEM_NO_DECAY));
+}
+
 static void fork_and_read(vmmem_allocator *allocator, struct held held) {
     if (fork() == 0) {
-        visit(allocator, held, mark_of(held), 0);
+        visit(allocator, held, held.mark, 0);
         OK(vmmem_allocator_check(allocator));
         _exit(0);
     }
@@ -164,7 +199,10 @@ static void exercise(vmmem_device device, vmmem_allocator_type type, void *strea
         struct held reused = take(allocator, 12 * MIB, 0, NULL);
         fork_and_read(allocator, reused);
         drop(allocator, reused);
+        grow(allocator, &row[3], 10 * MIB);
         drop(allocator, take(allocator, 32 * MIB, VMMEM_ZERO, NULL));
+        if (type == VMMEM_POOLED)
+            let_idle_memory_decay(allocator);
     }
     vmmem_block *block = NULL;
     succeeded(vmmem_block_alloc(allocator, 5000, 64, 0, stream, &block));
@@ -195,8 +233,10 @@ static void *workload(void *unused) {
 
 static void run_workload(void) {
     pthread_t thread;
-    EXPECT(pthread_create(&thread, NULL, workload, NULL) == 0);
+    EXPECT(__real_pthread_create(&thread, NULL, workload, NULL) == 0);
     pthread_join(thread, NULL);
+    vmmem_decay_pause(); /* The decay thread may have been the last to hold an allocator. */
+    vmmem_decay_resume();
 }
 
 /* The address map's leaves are kept for good. */
@@ -242,6 +282,7 @@ static int trial_with_few_mappings(const char *unused, long spare) {
     if (page >= pages || spare > 12)
         return NOT_REACHED;
     __real_munmap(filler, (size_t)spare * 4096);
+    failed_any = true;
     workload(NULL);
     EXPECT(spare > 1 || refusals > 0);
     __real_munmap(filler + spare * 4096, (pages - (size_t)spare) * 4096);

@@ -1,5 +1,5 @@
 /* Stress tests on the CPU's default pool, with every block's contents checked.
- * Usage: stress exchange | short-lived | forks | orphans | soak OPERATIONS */
+ * Usage: stress exchange | short-lived | forks | orphans | decay | soak OPERATIONS */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -55,7 +55,7 @@ static void resize_a_block(vmmem_allocator *allocator, uint64_t *random) {
     void *memory = NULL;
     size_t words = 0;
     for (int step = 0; step < 4; step++) {
-        size_t wanted = 1 + next_random(random) % ((size_t)1 << (10 + next_random(random) % 10));
+        size_t wanted = 1 + next_random(random) % ((size_t)1 << (10 + next_random(random) % 11));
         size_t last_kept = (wanted < words ? wanted : words) - 1;
         if (words)
             ((uint64_t *)memory)[0] = ((uint64_t *)memory)[last_kept] = *random;
@@ -152,6 +152,7 @@ static void manage(void) {
 }
 
 static void fork_often(void) {
+    OK(vmmem_allocator_set_decay(pool, 0));
     for (int round = 0; round < 1000; round++) {
         if (fork() == 0) {
             uint64_t random = (uint64_t)round;
@@ -196,6 +197,8 @@ static void *work_with_orphans(void *seed) {
     while (!stopping) {
         vmmem_allocator *allocator;
         OK(vmmem_allocator_create(CPU, next_random(&random) % 2 + VMMEM_NAIVE, &allocator));
+        if (vmmem_allocator_get_type(allocator) == VMMEM_POOLED)
+            OK(vmmem_allocator_set_decay(allocator, 0));
         if (next_random(&random) % 16 == 0)
             OK(vmmem_manager_set_default(allocator));
         vmmem_raw_free(vmmem_raw_alloc(VMMEM_CPU, 0, 100, 64, NULL));
@@ -203,6 +206,41 @@ static void *work_with_orphans(void *seed) {
         vmmem_allocator_unref(allocator);
     }
     return NULL;
+}
+
+/* Bursts of work, with pauses in which the decay thread takes this thread's cache and memory. */
+static void *work_in_bursts(void *seed) {
+    uint64_t random = (uintptr_t)seed;
+    for (int burst = 0; burst < 25; burst++) {
+        swap_blocks(pool, &random, 400);
+        usleep((useconds_t)(next_random(&random) % 40000));
+    }
+    return NULL;
+}
+
+/* There are more threads than can each have a full cache. */
+static void decay_beside_threads(void) {
+    pthread_t threads[12];
+    OK(vmmem_allocator_set_decay(pool, 0));
+    for (uintptr_t index = 0; index < 12; index++)
+        threads[index] = start(work_in_bursts, index);
+    for (int round = 0; round < 10; round++) {
+        usleep(40000);
+        vmmem_decay_pause();
+        OK(vmmem_allocator_check(pool));
+        vmmem_decay_resume();
+    }
+    for (int index = 0; index < 12; index++)
+        pthread_join(threads[index], NULL);
+    void *spike;
+    OK(vmmem_alloc(pool, 16 * MIB, 64, 0, NULL, &spike));
+    for (int slot = 0; slot < SHELF; slot++)
+        check_and_free(atomic_exchange(&shelf[slot], NULL));
+    OK(vmmem_free(pool, spike));
+    for (int wait = 0; stats_of(pool).reserved_bytes; wait++) {
+        EXPECT(wait < 60000);
+        usleep(1000);
+    }
 }
 
 static size_t soak_operations;
@@ -238,6 +276,8 @@ int main(int argc, char **argv) {
         beside_two_workers(work_with_orphans, manage);
     } else if (strcmp(argv[1], "forks") == 0) {
         beside_two_workers(work_until_stopped, fork_often);
+    } else if (strcmp(argv[1], "decay") == 0) {
+        decay_beside_threads();
     } else if (strcmp(argv[1], "short-lived") == 0) {
         short_lived_threads();
     } else {

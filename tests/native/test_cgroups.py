@@ -12,8 +12,8 @@ V1, V2 = "memory.limit_in_bytes", "memory.max"
 @pytest.fixture(scope="module")
 def memory_limit(tmp_path_factory):
     native, library = ROOT / "vmmem/native", tmp_path_factory.mktemp("cgroup") / "cgroup.so"
-    source = str(native / "support/cgroup.c")
-    compile_c(source, library, f"-I{native}", "-shared", "-fPIC", link=False)
+    sources = str(native / "support/cgroup.c"), native / "support/system_files.c"
+    compile_c(sources[0], library, sources[1], f"-I{native}", "-shared", "-fPIC", link=False)
     function = ctypes.CDLL(str(library)).cgroup_memory_limit
     function.restype = ctypes.c_size_t
     return function

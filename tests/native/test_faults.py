@@ -5,23 +5,22 @@ from support import compile_c, library_sources, run
 
 pytestmark = pytest.mark.sim
 
-WRAPPED = (
-    "malloc calloc aligned_alloc posix_memalign tsearch free mmap munmap mremap mprotect madvise"
-)
+FAILING = "mmap", "mremap", "mprotect", "madvise", "mincore", "pthread_create", "malloc"
+WRAPPED = *FAILING, "calloc", "aligned_alloc", "posix_memalign", "tsearch", "free", "munmap"
+# The fewest calls that each case must reach.
+CASES = {**dict.fromkeys((*FAILING, "malloc-with-cuda"), 5), "pthread_create": 2}
 
 
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
-    wraps = [f"-Wl,--wrap={name}" for name in WRAPPED.split()]
+    wraps = [f"-Wl,--wrap={name}" for name in WRAPPED]
     program = tmp_path_factory.mktemp("faults") / "faults"
     return compile_c("faults.c", program, "-fno-builtin", *wraps, *library_sources(), link=False)
 
 
-@pytest.mark.parametrize(
-    "call", ["mmap", "mremap", "mprotect", "madvise", "malloc", "malloc-with-cuda"]
-)
+@pytest.mark.parametrize("call", CASES)
 def test_the_nth_call_fails_once_and_for_good(faults, call):
-    assert int(run(faults, call, env={"VMMEM_HUGE_PAGES": "0"}).stdout) >= 5
+    assert int(run(faults, call, env={"VMMEM_HUGE_PAGES": "0"}).stdout) >= CASES[call]
 
 
 def test_running_out_of_mappings(faults):

@@ -38,7 +38,7 @@ def build(tmp_path_factory):
 
 
 @pytest.mark.parametrize("sanitizer", [ADDRESS, THREAD])
-@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived"])
+@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "decay"])
 def test_stress(build, sanitizer, scenario):
     assert run(*FIXED_LAYOUT, build("stress.c", sanitizer), scenario, env=OPTIONS).stderr == ""
 

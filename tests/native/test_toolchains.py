@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import simulator
 from support import GIB, MIB, compile_c, library_files, library_flags, run
-from test_faults import WRAPPED
+from test_faults import CASES, WRAPPED
 
 import vmmem
 
@@ -95,7 +95,7 @@ def test_program(execute, source):
     assert execute(source).stderr == ""
 
 
-@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks"])
+@pytest.mark.parametrize("scenario", ["exchange", "orphans", "short-lived", "forks", "decay"])
 def test_stress(toolchain, execute, scenario):
     if toolchain.emulated and scenario == "short-lived":
         pytest.skip("it checks that RSS stays level, but qemu's own grows with each thread")
@@ -114,16 +114,14 @@ def test_check_notices_damage(execute):
 @pytest.fixture
 def faults(execute):
     """A function that runs one case of faults.c, and returns how many failures it tried."""
-    flags = "-fno-builtin", *(f"-Wl,--wrap={name}" for name in WRAPPED.split())
+    flags = "-fno-builtin", *(f"-Wl,--wrap={name}" for name in WRAPPED)
     env = {"VMMEM_HUGE_PAGES": "0"}
     return lambda case: int(execute("faults.c", case, flags=flags, env=env).stdout)
 
 
-@pytest.mark.parametrize(
-    "call", ["mmap", "mremap", "mprotect", "madvise", "malloc", "malloc-with-cuda"]
-)
+@pytest.mark.parametrize("call", CASES)
 def test_failing_system_calls(faults, call):
-    assert faults(call) >= 5
+    assert faults(call) >= CASES[call]
 
 
 def test_running_out_of_mappings(toolchain, faults):

@@ -68,7 +68,8 @@ static bool pop_close_fit(struct pool *pool, const struct request *request,
 static vmmem_status alloc_slot(struct pool *pool, struct request *request, void **ptr) {
     struct thread_cache *cache = cache_of_this_thread(pool);
     bool usual_alignment = request->alignment == SLOT_UNIT;
-    if (cache && pop_close_fit(pool, request, usual_alignment ? cache->classes : &plain_classes, ptr))
+    if (cache &&
+        pop_close_fit(pool, request, usual_alignment ? cache->classes : &plain_classes, ptr))
         return VMMEM_OK;
 
     lock_and_merge_counters(pool, cache);

@@ -67,11 +67,12 @@ bool caches_take_back(struct pool *pool, double idle_seconds) {
     for_each_cache(cache, pool) {
         if (cache == own || !cache->active || load_relaxed(&cache->open_for) != cache)
             continue;
-        if (!load_acquire(&cache->busy)) {
-            if (is_idle(cache, since))
-                cache_give_up_share(pool, cache);
-            else
-                cache_set_capacity(pool, cache, min_size(cache->capacity, share));
+        bool busy = load_acquire(&cache->busy);
+        if (!busy && is_idle(cache, since)) {
+            cache_give_up_share(pool, cache);
+            cache_trim(cache);
+        } else if (!busy) {
+            cache_set_capacity(pool, cache, min_size(cache->capacity, share));
         }
         cache_open(pool, cache);
     }

@@ -73,7 +73,7 @@ static NOINLINE void free_orphans(struct cache_table *table) {
         table->cache_count--;
         if (current_cache == cache)
             current_cache = &no_cache;
-        cache_destroy(cache);
+        free(cache);
     }
 }
 
@@ -100,7 +100,7 @@ static void at_thread_exit(void *exiting_table) {
     for_each_in_table(cache, table) {
         struct pool *pool = load_relaxed(&cache->pool);
         if (!pool) {
-            cache_destroy(cache);
+            free(cache);
             continue;
         }
         allocator_lock(pool->layer.allocator);
@@ -161,7 +161,7 @@ void caches_disown(struct pool *pool) {
     pthread_mutex_lock(&cache_table_lock);
     for_each_cache(cache, pool) {
         if (cache->abandoned)
-            cache_destroy(cache);
+            free(cache);
         else
             make_orphan(cache);
     }

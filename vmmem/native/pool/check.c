@@ -38,7 +38,8 @@ static vmmem_status check_slab(struct pool *pool, const struct span *span, struc
 
     size_t index = slab->first_free;
     for (size_t listed = taken; listed < slab->slots; listed++) {
-        VERIFY(index >= 1 && index <= slab->slots && load_relaxed(&slab->states[index]) >= SLOT_FREE);
+        VERIFY(index >= 1 && index <= slab->slots &&
+               load_relaxed(&slab->states[index]) >= SLOT_FREE);
         index = load_relaxed(&slab->states[index]) - SLOT_FREE;
     }
     VERIFY(index == slab->slots + 1u);

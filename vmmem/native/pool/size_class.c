@@ -8,6 +8,7 @@ __attribute__((constructor)) static void fill_tables(void) {
         size_t size = class_slot_size(size_class);
         plain_classes.by_last_unit[unit] = (uint8_t)size_class;
         staggered_classes.by_last_unit[unit] =
-            (uint8_t)(size % STAGGERED_STEP ? size_class : PLAIN_CLASSES - 1 + size / STAGGERED_STEP);
+            (uint8_t)(size % STAGGERED_STEP ? size_class
+                                            : PLAIN_CLASSES - 1 + size / STAGGERED_STEP);
     }
 }

@@ -41,7 +41,8 @@ static size_t slab_bytes(const struct pool *pool, unsigned size_class) {
     size_t allowed = max_size(largest_slab_allowed(pool, size_class), slot_size);
     size_t bytes = (min_size(usual, allowed) + slot_size - 1) / slot_size * slot_size;
     /* A staggered slab needs its tail, to start at an offset of its own. */
-    while (!class_is_staggered(size_class) && (align_up(bytes, GRANULE) - bytes) * TAIL_SHARE > bytes && bytes + slot_size <= allowed)
+    while (!class_is_staggered(size_class) &&
+           (align_up(bytes, GRANULE) - bytes) * TAIL_SHARE > bytes && bytes + slot_size <= allowed)
         bytes += slot_size;
     ASSERT(align_up(bytes, GRANULE) <= SLAB_BOUND);
     return align_up(bytes, GRANULE);
@@ -90,7 +91,13 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     struct slab *slab = malloc(sizeof *slab + (slots + 2) * sizeof(slot_state));
     if (!slab)
         return VMMEM_OUT_OF_MEMORY;
-    struct placement placement = {.size = bytes, .alignment = GRANULE, .kind = SPAN_SLAB, .offset_unit = class_is_staggered(size_class) ? SLOT_UNIT : 0, .slack = bytes % slot_size,};
+    struct placement placement = {
+        .size = bytes,
+        .alignment = GRANULE,
+        .kind = SPAN_SLAB,
+        .offset_unit = class_is_staggered(size_class) ? SLOT_UNIT : 0,
+        .slack = bytes % slot_size,
+    };
     vmmem_status status = pool_place(pool, request, &placement);
     if (status != VMMEM_OK) {
         free(slab);
@@ -99,8 +106,9 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
 
     slab->span = placement.span;
     slab->span->slab = slab;
-    slab->entry =
-        (struct map_entry){pool->layer.allocator, span_start(slab->span) + placement.offset - slot_size, (uint32_t)slot_size};
+    slab->entry = (struct map_entry){pool->layer.allocator,
+                                     span_start(slab->span) + placement.offset - slot_size,
+                                     (uint32_t)slot_size};
     slab->reciprocal = ((uint64_t)1 << RECIPROCAL_BITS) / slot_size + 1;
     slab->size_class = (uint16_t)size_class;
     slab->slots = (uint16_t)slots;

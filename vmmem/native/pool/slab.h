@@ -40,8 +40,8 @@ struct slab {
     struct map_entry entry;
     uint64_t reciprocal; /* of the slot size, in fixed point */
     uint16_t size_class;
-    /* Slots are numbered from 1. One more state at each end, never live, stands for the unused bytes
-     * there, so entry.start lies one slot before the first. */
+    /* Slots are numbered from 1. One more state at each end, never live, stands for the unused
+     * bytes there, so entry.start lies one slot before the first. */
     slot_state states[];
 };
 

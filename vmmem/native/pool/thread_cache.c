@@ -86,29 +86,32 @@ bool cache_drain_own(struct pool *pool) {
     return true;
 }
 
-/* The bins must be empty. If there is no memory for them, they get no depth. */
+/* The bins must be empty. They stay closed until their limits are set. */
 static void set_bin_depth(struct thread_cache *cache, ptrdiff_t depth) {
-    static struct slot no_slots[1];
     ASSERT(cache->room == cache->capacity);
-    free(cache->slots);
-    cache->slots = depth ? aligned_alloc(64, CLASS_COUNT * depth * sizeof(struct slot)) : NULL;
-    cache->bin_depth = cache->slots ? depth : 0;
+    if (depth < cache->bin_depth)
+        os_table_trim(cache->slots, CLASS_COUNT * cache->bin_depth * sizeof(struct slot));
+    cache->bin_depth = depth;
     for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) {
-        struct slot *bottom = cache->slots ? cache->slots + size_class * depth : no_slots;
-        cache->bins[size_class] = (struct cache_bin){bottom, bottom, bottom, class_slot_size(size_class)};
+        struct slot *bottom = cache->slots + size_class * depth;
+        cache->bins[size_class] =
+            (struct cache_bin){bottom, bottom, bottom, class_slot_size(size_class)};
     }
+}
+
+void cache_trim(struct thread_cache *cache) {
+    ASSERT(!cache->capacity);
+    set_bin_depth(cache, 0);
 }
 
 void cache_set_capacity(struct pool *pool, struct thread_cache *cache, size_t capacity) {
     ASSERT_POOL_LOCKED(pool);
     ASSERT(capacity <= CACHE_BYTES);
-    ptrdiff_t depth = !capacity ? 0 : capacity < DEEP_BINS_MIN ? SHALLOW_BIN : DEEP_BIN;
-    if (depth != cache->bin_depth) {
+    ptrdiff_t depth = capacity < DEEP_BINS_MIN ? SHALLOW_BIN : DEEP_BIN;
+    if (capacity && depth != cache->bin_depth) {
         make_room(pool, cache, cache->capacity);
         set_bin_depth(cache, depth);
     }
-    if (!cache->bin_depth)
-        capacity = 0;
     for (struct cache_bin *bin = cache->bins; bin < cache->bins + CLASS_COUNT; bin++) {
         bin->limit = bin->bottom + (bin->slot_size <= capacity / SLOT_SHARE ? depth : 0);
         while (bin->top > bin->limit)
@@ -204,11 +207,14 @@ void cache_abandon(struct pool *pool, struct thread_cache *cache) {
     store_relaxed(&cache->busy, false);
     cache_merge_counters(pool, cache);
     cache_give_up_share(pool, cache);
+    cache_trim(cache);
     cache->abandoned = true;
 }
 
 static struct thread_cache *create_cache(struct pool *pool) {
-    struct thread_cache *cache = aligned_alloc(_Alignof(struct thread_cache), sizeof *cache);
+    /* The slots are left untouched, so a thread pays only for those that it uses. */
+    size_t bytes = sizeof(struct thread_cache) + CLASS_COUNT * sizeof(struct slot[DEEP_BIN]);
+    struct thread_cache *cache = aligned_alloc(_Alignof(struct thread_cache), bytes);
     if (!cache)
         return NULL;
     *cache = (struct thread_cache){.open_for = cache, .classes = &plain_classes, .pool = pool};
@@ -216,11 +222,6 @@ static struct thread_cache *create_cache(struct pool *pool) {
     slab_lists_init(&cache->slabs, 0);
     list_append(&pool->caches, &cache->in_pool);
     return cache;
-}
-
-void cache_destroy(struct thread_cache *cache) {
-    free(cache->slots);
-    free(cache);
 }
 
 static struct thread_cache *reuse_or_create_cache(struct pool *pool) {

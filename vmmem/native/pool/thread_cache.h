@@ -40,7 +40,7 @@ struct thread_cache {
     _Atomic(const void *) open_for; /* the allocator, or the cache itself while closed */
     atomic_bool busy;
     const struct class_table *classes; /* for blocks of the usual alignment; only the owner's */
-    size_t room; /* the capacity, less what the bins hold */
+    size_t room;                       /* the capacity, less what the bins hold */
 
     /* Counted since they were last merged into the pool's. Only the owner writes them. */
     _Atomic int64_t live_bytes, peak_live_bytes;
@@ -57,13 +57,14 @@ struct thread_cache {
     bool abandoned; /* Its thread has ended. */
     size_t capacity;
     ptrdiff_t bin_depth;
-    struct slot *slots; /* of all the bins */
     struct slab_lists slabs;
 
     /* These are cache_shares.c's, and `uses` counts the calls that have been merged. */
     bool active;
     uint64_t uses, uses_seen;
     double seen_in_use_at;
+
+    _Alignas(64) struct slot slots[]; /* of all the bins, bin_depth for each */
 };
 
 /* The cache that this thread used last, or a closed stand-in. */
@@ -154,8 +155,8 @@ static ALWAYS_INLINE bool thread_cache_try_free(struct map_entry *entry, void *p
  */
 struct thread_cache *cache_open_new(struct pool *pool);
 
-/* Needs no lock. */
-void cache_destroy(struct thread_cache *cache);
+/* For a cache with no capacity, which may stay unused for long: gives back its bins' memory. */
+void cache_trim(struct thread_cache *cache);
 
 /* For its owner, or while it is closed and not busy. Returns the slots that no longer fit. */
 void cache_set_capacity(struct pool *pool, struct thread_cache *cache, size_t capacity);

@@ -110,7 +110,8 @@ bool page_review(struct range *range, size_t index, const struct expectation *ex
 void pages_advise(struct window window) {
     const struct page *pages = window.range->pages;
     for (size_t first = window.first, end; first < window.end; first = end) {
-        for (end = first; end < window.end && page_may_be_huge(&pages[end]) == page_may_be_huge(&pages[first]);)
+        for (end = first;
+             end < window.end && page_may_be_huge(&pages[end]) == page_may_be_huge(&pages[first]);)
             end++;
         os_advise_huge_pages(page_address(window.range, first), (end - first) * OS_HUGE_PAGE,
                              page_may_be_huge(&pages[first]));

@@ -43,7 +43,8 @@ static inline bool page_reuse_if_not_due(struct page *page, bool huge) {
 
 /* Looks at an idle page that is being reused, and chooses its backing. Returns true if the page
  * must be discarded and committed again to get that. */
-bool page_review(struct range *range, size_t page, const struct expectation *expected, struct promotions *promotions);
+bool page_review(struct range *range, size_t page, const struct expectation *expected,
+                 struct promotions *promotions);
 
 /* Forgets what was known of a page's memory. */
 void page_reset(struct page *page, enum page_backing backing);

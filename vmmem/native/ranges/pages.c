@@ -302,7 +302,8 @@ static void choose_backing(struct page_store *store, struct window window,
         bool huge = expects_huge(expected, index);
         if (page->state != PAGE_RESIDENT)
             page_reset(page, huge ? BACKING_ADVISED : BACKING_SMALL);
-        else if (!page_reuse_if_not_due(page, huge) && page_review(window.range, index, expected, &store->promotions))
+        else if (!page_reuse_if_not_due(page, huge) &&
+                 page_review(window.range, index, expected, &store->promotions))
             discard_resident(store, (struct window){window.range, index, index + 1});
     }
 }

@@ -56,8 +56,8 @@ typedef uint64_t tick_count;
 enum { MOST_SYSTEM_PAGES = OS_HUGE_PAGE / GRANULE };
 
 /* A resident page is idle if it lies wholly in a hole, and is in use otherwise. Consecutive pages
- * that became idle together form a run. Only a run's first page describes it, so reusing or freeing
- * a block costs the same however many pages it has. */
+ * that became idle together form a run. Only a run's first page describes it, so freeing a
+ * block costs the same however many pages it has. */
 struct page {
     struct link by_age;
     struct range *range;

@@ -58,7 +58,8 @@ void os_split_huge_page(uintptr_t address);
 void *os_table_create(size_t size);
 void os_table_destroy(void *table, size_t size);
 
-/* Gives back, if it can, the memory behind a part of a table that holds only zeros. */
+/* Gives back, if it can, the memory behind a part of a table that holds only zeros, or nothing of
+ * use. */
 void os_table_trim(void *part, size_t size);
 
 /* The machine's memory, or the control group's limit if that is lower. */
