@@ -32,6 +32,7 @@ NATIVE = [
     "native/test_faults.py",
     "native/test_layers.py",
     "allocators/test_concurrency.py",
+    "release/test_generated_programs.py",
     "cuda/test_native.py",
 ]
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
@@ -52,14 +53,16 @@ NOT_UNDER_ASAN = [
     "cuda/test_random.py::test_the_random_test_fails_if_the_pool_ignores_its_events",
     "cuda/test_simulator.py::test_a_whole_process_fails",
 ]
-# These run on free-threaded Python, but are not repeated for each Python that has a GIL.
+# These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [
     "planning/test_planning.py",
-    "allocators/test_model.py",
+    "allocators/test_environments.py",
+    "allocators/test_full_system.py",
     "cuda/test_random.py",
-    "cuda/test_devices.py",
     "native/test_c_api.py",
 ]
+# These are long too, but free-threaded Python has an extension of its own, so it runs them.
+SLOW_WITH_A_GIL = ["allocators/test_model.py", "cuda/test_devices.py"]
 
 
 def call(*command, **options):
@@ -141,9 +144,9 @@ def wheel(*versions):
         python = new_environment(find_python(version), WORK / version)
         if version.endswith("t"):
             built = build_wheel(WORK / f"wheel-{version}", assertions=True, python=python)
-            left_out = NATIVE
+            left_out = NATIVE + SLOW
         else:
-            built, left_out = stable_abi_wheel(), NATIVE + SLOW
+            built, left_out = stable_abi_wheel(), NATIVE + SLOW + SLOW_WITH_A_GIL
         # Building a dependency from source would take minutes, and sometimes a Rust compiler.
         pip(python, "install", "--only-binary=:all:", built, requirement, "--group", "test")
         run_tests(python, left_out=left_out)

@@ -1,6 +1,7 @@
 // What PyTorch calls for each allocation. Its C++ ABI changes with each release, so _shim.py
 // compiles this against the installed one. Python holds a lock while it switches the CPU's hook.
 #include <atomic>
+#include <cstdlib>
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
@@ -39,6 +40,13 @@ c10::Allocator *original;
 // come back to vmmem.
 thread_local bool inside_vmmem;
 
+// PyTorch asks for huge pages only if this variable tells it to.
+unsigned cpu_flags() {
+    static const char *const setting = std::getenv("THP_MEM_ALLOC_ENABLE");
+    static const unsigned flags = setting && std::atoi(setting) ? VMMEM_DENSE : 0;
+    return flags;
+}
+
 bool free_to(vmmem_allocator *allocator, void *ptr) {
     return allocator && vmmem_free(allocator, ptr) != VMMEM_INVALID_POINTER;
 }
@@ -62,7 +70,8 @@ struct CpuAllocator final : c10::Allocator {
             return original->allocate(nbytes);
         void *ptr;
         inside_vmmem = true;
-        vmmem_status status = vmmem_alloc(allocator, nbytes, CPU_ALIGNMENT, 0, nullptr, &ptr);
+        vmmem_status status =
+            vmmem_alloc(allocator, nbytes, CPU_ALIGNMENT, cpu_flags(), nullptr, &ptr);
         inside_vmmem = false;
         if (status == VMMEM_OUT_OF_MEMORY)
             c10::profiledCPUMemoryReporter().OutOfMemory(nbytes);

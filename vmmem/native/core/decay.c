@@ -20,7 +20,7 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* Broadcast when anything below changes. */
 static pthread_cond_t changed;
-static struct link watched = {&watched, &watched};
+static struct link watched = {&watched, &watched}; /* in the order of their visits */
 static vmmem_allocator *approached; /* The thread is about to take a hold on this one. */
 static atomic_uint pauses;
 static bool running;
@@ -45,6 +45,16 @@ static void unwatch(struct decay *decay) {
     list_remove(&decay->in_watched);
     list_init(&decay->in_watched);
     decay->bytes_until_watched = FREED_BEFORE_WATCHING;
+}
+
+static void schedule(struct decay *decay, double visit_at) {
+    list_remove(&decay->in_watched);
+    decay->visit_at = visit_at;
+    struct link *earlier = visit_at ? watched.prev : &watched;
+    while (earlier != &watched &&
+           container_of(earlier, struct decay, in_watched)->visit_at > visit_at)
+        earlier = earlier->prev;
+    list_insert_after(earlier, &decay->in_watched);
 }
 
 /* ---- A visit to one allocator ---- */
@@ -104,23 +114,15 @@ static void visit(vmmem_allocator *allocator) {
     double next_tick = decay->last_tick_at + tick_seconds(decay);
     double next_poll = os_seconds() + POLL_SECONDS;
     decay_lock();
-    decay->visit_at = next_tick < next_poll ? next_tick : next_poll;
     if (finished)
         unwatch(decay);
+    else
+        schedule(decay, next_tick < next_poll ? next_tick : next_poll);
     decay_unlock();
     allocator_unlock(allocator);
 }
 
 /* ---- The thread ---- */
-
-static vmmem_allocator *next_to_visit(void) {
-    vmmem_allocator *next = NULL;
-    list_for_each(allocator, &watched, vmmem_allocator, decay.in_watched) {
-        if (!next || allocator->decay.visit_at < next->decay.visit_at)
-            next = allocator;
-    }
-    return next;
-}
 
 static void wait_until(double seconds) {
     struct timespec time = {.tv_sec = (time_t)seconds};
@@ -149,7 +151,8 @@ static void hold_and_visit(vmmem_allocator *allocator) {
 static void *run(void *unused) {
     long id = os_name_this_thread("vmmem-decay");
     decay_lock();
-    for (vmmem_allocator *allocator; !pauses && (allocator = next_to_visit());) {
+    while (!pauses && !list_is_empty(&watched)) {
+        vmmem_allocator *allocator = list_first(&watched, vmmem_allocator, decay.in_watched);
         if (allocator->decay.visit_at > os_seconds())
             wait_until(allocator->decay.visit_at);
         else
@@ -189,10 +192,9 @@ NOINLINE void decay_watch(vmmem_allocator *allocator) {
         return;
     decay_lock();
     if (!is_watched(decay)) {
-        list_append(&watched, &decay->in_watched);
+        schedule(decay, 0);
         decay->last_tick_at = os_seconds();
         decay->quiet_ticks = 0;
-        decay->visit_at = 0;
         pthread_cond_broadcast(&changed);
     }
     if (!start_if_needed())
@@ -234,10 +236,11 @@ void vmmem_decay_resume(void) {
 }
 
 void decay_reset_in_child(void) {
-    ASSERT(!running && !approached);
     list_for_each(decay, &watched, struct decay, in_watched) {
         unwatch(decay);
     }
     pauses = 0;
+    running = false;
+    approached = NULL;
     create_condition(); /* One of the parent's threads may have been leaving a wait on it. */
 }

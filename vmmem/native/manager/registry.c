@@ -48,6 +48,9 @@ static void after_fork_in_parent(void) { after_fork(FORK_PARENT); }
 static void after_fork_in_child(void) { after_fork(FORK_CHILD); }
 
 __attribute__((constructor)) static void watch_forks(void) {
+    /* Our handlers need malloc, so a replacement of it must have registered its own first. */
+    void *volatile first_block = malloc(1);
+    free(first_block);
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
