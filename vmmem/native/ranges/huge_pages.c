@@ -10,12 +10,10 @@
 #include "ranges/huge_pages.h"
 
 #include "ranges/system_pages.h"
-#include "support/zero_bytes.h"
 
 enum {
     /* A page is dense if at most this fraction of it is unwritten. */
     SPARSE_SHARE = 16,
-    SAMPLES = 16,
     MOST_DOUBLINGS = 14,
 };
 
@@ -42,15 +40,7 @@ void page_reset(struct page *page, enum page_backing backing) {
     page->reviews = 0;
     page->reuses_until_review = 0;
     for (size_t word = 0; word < MOST_SYSTEM_PAGES / 64; word++)
-        store_relaxed(&page->seen_resident[word], 0);
-}
-
-/* Memory that was only read looks resident too, but all of it is one shared page of zeros. */
-static bool holds_data(uintptr_t address) {
-    size_t empty = 0;
-    for (size_t sample = 0; sample < SAMPLES; sample++)
-        empty += is_all_zero(address + (2 * sample + 1) * OS_HUGE_PAGE / (2 * SAMPLES), GRANULE);
-    return empty <= SAMPLES / 4;
+        store_relaxed(&page->clear_directly[word], 0);
 }
 
 static bool replace_with(struct page *page, enum page_backing backing) {
@@ -91,7 +81,7 @@ bool page_review(struct range *range, size_t index, const struct expectation *ex
     uintptr_t address = page_address(range, index);
     size_t unwritten = count_unwritten(address, OS_HUGE_PAGE);
     bool full = unwritten <= OS_HUGE_PAGE / SPARSE_SHARE;
-    if (full && holds_data(address))
+    if (full && holds_data(address, OS_HUGE_PAGE))
         return promote(page, huge, promotions);
     bool sparse = !full && unwritten < OS_HUGE_PAGE;
     if (backing == BACKING_FORKED || (!full && huge && backing == BACKING_SMALL) ||

@@ -329,7 +329,7 @@ static vmmem_status fill(struct page_store *store, struct window window,
                          const struct claim *claim) {
     if (claim->fill == FILL_FRESH) {
         size_t from_elsewhere = pages_count_absent(window);
-        discard_all(store, window);
+        discard_all(store, overlap(window, claim->expected.inner));
         pages_trim(store, saturating_sub(store->idle, from_elsewhere));
     } else {
         size_t room = saturating_sub(min_size(claim->budget, claim->limit), store->resident);
@@ -340,6 +340,9 @@ static vmmem_status fill(struct page_store *store, struct window window,
     }
     if (store->backend->properties.has_system_pages)
         choose_backing(store, window, &claim->expected);
+    /* The pages at the two ends have now been reviewed, and stay huge if they were dense. */
+    if (claim->fill == FILL_FRESH)
+        discard_all(store, window);
     if (pages_find_lost(window) < window.end ||
         store->resident + pages_count_absent(window) > claim->limit)
         return VMMEM_OUT_OF_MEMORY;

@@ -70,8 +70,8 @@ struct page {
     /* On a run's first page: when the run became idle. On a page in use: when a span or a slot on
      * it was last placed or freed, or 0 if its free parts have been released since. */
     tick_count changed_at;
-    /* A bit for each system page that was seen in memory. It only saves asking again. */
-    _Atomic uint64_t seen_resident[MOST_SYSTEM_PAGES / 64];
+    /* A bit for each system page that is cleared without asking the kernel; see system_pages.c. */
+    _Atomic uint64_t clear_directly[MOST_SYSTEM_PAGES / 64];
 };
 
 struct range {
@@ -129,6 +129,11 @@ static inline size_t window_pages(struct window window) { return window.end - wi
 
 static inline bool window_has(struct window window, size_t page) {
     return page >= window.first && page < window.end;
+}
+
+static inline struct window overlap(struct window a, struct window b) {
+    size_t first = max_size(a.first, b.first);
+    return (struct window){a.range, first, max_size(first, min_size(a.end, b.end))};
 }
 
 /* The pages that lie wholly in `hole` and that [start, end) touches: those that a block there

@@ -8,6 +8,20 @@
 /* A huge page is not split for less than this. */
 #define LEAST_WORTH_A_SPLIT (OS_HUGE_PAGE / 8)
 
+/* Up to this size, asking the kernel takes longer than reading the memory, so it is asked once. */
+#define ASK_ONCE_MAX (128 * KIB)
+
+enum { SAMPLES = 16 };
+
+bool holds_data(uintptr_t start, size_t size) {
+    size_t granules = size / GRANULE, empty = 0;
+    ASSERT(granules);
+    for (size_t sample = 0; sample < SAMPLES && empty <= SAMPLES / 4; sample++)
+        empty +=
+            is_all_zero(start + (2 * sample + 1) * granules / (2 * SAMPLES) * GRANULE, GRANULE);
+    return empty <= SAMPLES / 4;
+}
+
 size_t count_unwritten(uintptr_t start, size_t size) {
     size_t unit = os_page_size(), unwritten = 0;
     uintptr_t end = align_down(start + size, unit), next;
@@ -25,17 +39,17 @@ size_t count_unwritten(uintptr_t start, size_t size) {
 
 /* ---- Clearing ---- */
 
-static bool was_seen_resident(const struct page *page, size_t first, size_t count) {
+static bool may_clear_directly(const struct page *page, size_t first, size_t count) {
     for (size_t index = first; index < first + count; index++)
-        if (!(load_relaxed(&page->seen_resident[index / 64]) >> index % 64 & 1))
+        if (!(load_relaxed(&page->clear_directly[index / 64]) >> index % 64 & 1))
             return false;
     return true;
 }
 
 /* A thread that clears a neighbouring block may undo this, and the kernel is then asked again. */
-static void note_resident(struct page *page, size_t first, size_t count) {
+static void note_clear_directly(struct page *page, size_t first, size_t count) {
     for (size_t index = first; index < first + count; index++) {
-        _Atomic uint64_t *word = &page->seen_resident[index / 64];
+        _Atomic uint64_t *word = &page->clear_directly[index / 64];
         store_relaxed(word, load_relaxed(word) | (uint64_t)1 << index % 64);
     }
 }
@@ -45,15 +59,18 @@ static void note_resident(struct page *page, size_t first, size_t count) {
 static void clear_system_pages(struct page *page, uintptr_t start, size_t size, size_t unit) {
     size_t first = start % OS_HUGE_PAGE / unit, count = size / unit;
     unsigned char resident[MOST_SYSTEM_PAGES];
-    if (was_seen_resident(page, first, count) || !os_find_resident(start, size, resident)) {
-        clear_sparsely(start, size);
+    if (may_clear_directly(page, first, count) || !os_find_resident(start, size, resident)) {
+        if (size > ASK_ONCE_MAX && holds_data(start, size))
+            memset((void *)start, 0, size);
+        else
+            clear_sparsely(start, size);
         return;
     }
     for (size_t from = 0, to; from < count; from = to) {
         for (to = from; to < count && resident[to] == resident[from];)
             to++;
-        if (resident[from])
-            note_resident(page, first + from, to - from);
+        if (resident[from] || size <= ASK_ONCE_MAX)
+            note_clear_directly(page, first + from, to - from);
         if (resident[from] || !os_drop(start + from * unit, (to - from) * unit))
             clear_sparsely(start + from * unit, (to - from) * unit);
     }
