@@ -31,7 +31,14 @@ needs_huge_pages = pytest.mark.skipif(
 
 
 def resident(arrays):
-    return sum(resident_bytes(array.data_ptr, array.nbytes) for array in arrays)
+    """Unlike resident_bytes, this leaves out the shared page of zeros that a read maps."""
+    pages, exclusive = 0, 56
+    with open("/proc/self/pagemap", "rb", buffering=0) as table:
+        for array in arrays:
+            table.seek(array.data_ptr // mmap.PAGESIZE * 8)
+            entries = np.frombuffer(table.read((array.nbytes // mmap.PAGESIZE + 1) * 8), np.uint64)
+            pages += int((entries >> exclusive & 1).sum())
+    return pages * mmap.PAGESIZE
 
 
 def is_advised(address):
@@ -42,8 +49,7 @@ def is_advised(address):
 def test_zeros_stay_untouched_when_they_are_made_again(pool, size):
     for _ in range(3):
         arrays = [pool.empty(size, "uint8", zero=True) for _ in range(20 * MIB // size)]
-        # The system pages at a block's two ends are read, which makes them look resident.
-        assert resident(arrays) <= 2 * mmap.PAGESIZE * len(arrays)
+        assert resident(arrays) == 0
         del arrays
 
 
@@ -119,7 +125,7 @@ def test_advice_does_not_outlive_its_block(pool):
     for array in arrays:
         np.asarray(array)[0] = 1
     assert pool.stats().page_moves > 0
-    assert resident(arrays) <= 2 * mmap.PAGESIZE * len(arrays)
+    assert 0 < resident(arrays) <= 2 * mmap.PAGESIZE * len(arrays)
 
 
 @needs_huge_pages

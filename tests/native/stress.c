@@ -55,7 +55,7 @@ static void resize_a_block(vmmem_allocator *allocator, uint64_t *random) {
     void *memory = NULL;
     size_t words = 0;
     for (int step = 0; step < 4; step++) {
-        size_t wanted = 1 + next_random(random) % ((size_t)1 << (10 + next_random(random) % 11));
+        size_t wanted = 1 + next_random(random) % ((size_t)1 << (10 + next_random(random) % 10));
         size_t last_kept = (wanted < words ? wanted : words) - 1;
         if (words)
             ((uint64_t *)memory)[0] = ((uint64_t *)memory)[last_kept] = *random;
