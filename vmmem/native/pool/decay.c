@@ -10,15 +10,20 @@ static tick_count cutoff_of(const struct pool *pool) {
     return saturating_sub(pool->pages.now, DECAY_TICKS + 1);
 }
 
+static void set_clock(struct pool *pool, tick_count now) {
+    pool->pages.now = now;
+    pool->note_round++;
+}
+
 void pool_tick(struct layer *layer) {
     struct pool *pool = as_pool(layer);
     ASSERT_POOL_LOCKED(pool);
     tick_count now = ++pool->pages.now;
     /* An idle thread's cached slots have waited already, so they are freed as if in the past. */
-    pool->pages.now = max_size(cutoff_of(pool), 1);
+    set_clock(pool, max_size(cutoff_of(pool), 1));
     if (caches_take_back(pool, layer->allocator->decay.seconds))
         pool->parts_released_up_to = min_size(pool->parts_released_up_to, pool->pages.now - 1);
-    pool->pages.now = now;
+    set_clock(pool, now);
 }
 
 static bool has_free_parts(const struct pool *pool) {

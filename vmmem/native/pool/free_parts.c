@@ -45,6 +45,7 @@ bool pool_release_free_parts(struct pool *pool, tick_count cutoff, size_t wanted
     ASSERT_POOL_LOCKED(pool);
     if (!pool->pages.backend->properties.has_system_pages)
         return true;
+    pool->note_round++;
     for_each_range(range, pool) {
         for (size_t left = range->pages_reached; left; left--) {
             size_t index = range->next_free_part;

@@ -153,8 +153,9 @@ static struct claim claim_for(const struct pool *pool, const struct request *req
 }
 
 struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge) {
+    size_t first = page_at(range, start) + 1;
     return (struct expectation){
-        .inner = {range, page_at(range, start) + 1, page_at(range, start + size - 1)},
+        .inner = {range, first, max_size(first, page_at(range, start + size - 1))},
         .huge = huge,
         .fresh = size >= ALWAYS_FRESH_MIN,
     };

@@ -67,6 +67,8 @@ struct pool {
     /* No page has a later changed_at than the first of these. Those up to the second have had their
      * free parts released. */
     tick_count last_change, parts_released_up_to;
+    /* It rises whenever marking a page as changed again would make a difference. */
+    uint64_t note_round;
     struct link caches;
     struct cache_shares shares;
     size_t class_bytes[CLASS_COUNT]; /* in each class's slabs */

@@ -112,6 +112,7 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     slab->reciprocal = ((uint64_t)1 << RECIPROCAL_BITS) / slot_size + 1;
     slab->size_class = (uint16_t)size_class;
     slab->slots = (uint16_t)slots;
+    slab->noted_in = pool->note_round;
     slab->taken = 0;
     slab->first_free = 1;
     for (size_t index = 0; index <= slots + 1; index++)
@@ -164,11 +165,12 @@ void slab_put(struct pool *pool, struct slot slot) {
     slab->first_free = (uint16_t)(slot.state - slab->states);
     if (slab->taken-- == slab->slots)
         list_slab(pool, slab, slab->lists, false);
-    if (slab->taken) {
-        uintptr_t start = (uintptr_t)slot.ptr;
-        pool_note_change(pool, slab->span->range, start, start + slab->entry.slot_size);
-        return;
+    if (unlikely(slab->noted_in != pool->note_round)) {
+        slab->noted_in = pool->note_round;
+        pool_note_change(pool, slab->span->range, span_start(slab->span), span_end(slab->span));
     }
+    if (slab->taken)
+        return;
     unlist_slab(slab);
     address_map_set(pool->map, span_start(slab->span), slab->span->size, NULL);
     pool->class_bytes[slab->size_class] -= slab->span->size;

@@ -35,6 +35,7 @@ struct slab {
     struct link link;
     struct slab_lists *lists; /* where it is listed, or was last listed if it is full */
     struct span *span;
+    uint64_t noted_in; /* the pool's note_round when a free last marked this slab's pages */
     uint16_t slots, taken, first_free;
     /* A free reads only the members from here on, so they are kept together. */
     struct map_entry entry;

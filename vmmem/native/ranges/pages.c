@@ -1,43 +1,7 @@
 #include "ranges/pages.h"
 
+#include "ranges/idle_runs.h"
 #include "support/zero_bytes.h"
-
-void idle_list_init(struct idle_list *list) {
-    list_init(&list->runs);
-    list->pages = 0;
-}
-
-void idle_list_merge(struct idle_list *from, struct idle_list *to) {
-    list_splice(&from->runs, &to->runs);
-    to->pages += from->pages;
-    from->pages = 0;
-}
-
-static bool all_in_state(struct window window, enum page_state state) {
-    for (size_t page = window.first; page < window.end; page++)
-        if (window.range->pages[page].state != state)
-            return false;
-    return true;
-}
-
-static void set_state(struct window window, enum page_state state) {
-    for (size_t page = window.first; page < window.end; page++)
-        window.range->pages[page].state = state;
-}
-
-/* Advances `*run`, which starts empty at the window's start, to the next pages in `state`. */
-static bool next_run(struct window window, enum page_state state, struct window *run) {
-    const struct page *pages = window.range->pages;
-    for (run->first = run->end; run->first < window.end && pages[run->first].state != state;)
-        run->first++;
-    for (run->end = run->first; run->end < window.end && pages[run->end].state == state;)
-        run->end++;
-    return run->first < run->end;
-}
-
-#define for_each_run(run, window, state)                                                           \
-    for (struct window run = {(window).range, (window).first, (window).first};                     \
-         next_run(window, state, &run);)
 
 size_t pages_count_absent(struct window window) {
     size_t absent = 0;
@@ -54,84 +18,6 @@ size_t pages_find_lost(struct window window) {
     return window.end;
 }
 
-/* ---- Idle runs ---- */
-
-static struct window run_window(const struct page *head) {
-    size_t first = (size_t)(head - head->range->pages);
-    return (struct window){head->range, first, first + head->idle_run};
-}
-
-static void add_run(struct link *after, struct window run, tick_count idle_since) {
-    struct page *head = &run.range->pages[run.first];
-    ASSERT(window_pages(run) && !head->idle_run && all_in_state(run, PAGE_RESIDENT));
-    head->range = run.range;
-    head->changed_at = idle_since;
-    head->idle_run = (uint32_t)window_pages(run);
-    list_insert_after(after, &head->by_age);
-}
-
-/* Takes `part` out of the run that starts at `head`. What remains keeps its age. */
-static void cut_run(struct page_store *store, struct idle_list *list, struct page *head,
-                    struct window part) {
-    struct window run = run_window(head);
-    ASSERT(run.first <= part.first && part.first < part.end && part.end <= run.end);
-    ASSERT(list->pages >= window_pages(part));
-    if (part.end < run.end)
-        add_run(&head->by_age, (struct window){run.range, part.end, run.end}, head->changed_at);
-    head->idle_run = (uint32_t)(part.first - run.first);
-    if (!head->idle_run)
-        list_remove(&head->by_age);
-    list->pages -= window_pages(part);
-    store->idle -= window_pages(part);
-}
-
-/* Takes a free window's idle pages off the list. */
-static void take_idle(struct page_store *store, struct idle_list *list, struct window window) {
-    for (size_t page = window.first; page < window.end;) {
-        struct page *head = &window.range->pages[page];
-        if (head->state != PAGE_RESIDENT) {
-            page++;
-            continue;
-        }
-        while (!head->idle_run)
-            head--;
-        struct window part = {window.range, page, min_size(run_window(head).end, window.end)};
-        cut_run(store, list, head, part);
-        page = part.end;
-    }
-}
-
-bool pages_claim_if_idle(struct page_store *store, struct idle_list *list, struct window window,
-                         const struct expectation *expected) {
-    struct page *pages = window.range->pages;
-    for (size_t page = window.first; page < window.end; page += pages[page].idle_run)
-        if (!pages[page].idle_run)
-            return false;
-    if (store->backend->properties.has_system_pages)
-        for (size_t page = window.first; page < window.end; page++)
-            if (unlikely(!page_reuse_if_not_due(&pages[page], expects_huge(expected, page))))
-                return false;
-    take_idle(store, list, window);
-    return true;
-}
-
-void pages_make_idle(struct page_store *store, struct idle_list *list, struct window window) {
-    if (window.first == window.end)
-        return;
-    /* The clock is set back while an idle thread's cache is emptied; see pool/decay.c. */
-    add_run(list->runs.prev, window,
-            max_size(store->now, window.range->pages[window.first].changed_at));
-    list->pages += window_pages(window);
-    store->idle += window_pages(window);
-}
-
-static void make_resident_pages_idle(struct page_store *store, struct idle_list *list,
-                                     struct window window) {
-    for_each_run(run, window, PAGE_RESIDENT) {
-        pages_make_idle(store, list, run);
-    }
-}
-
 static void count_resident(struct page_store *store, struct window window) {
     store->resident += window_pages(window);
     store->peak_resident = max_size(store->peak_resident, store->resident);
@@ -146,13 +32,6 @@ void pages_add_segment(struct page_store *store, struct idle_list *list, struct 
 void pages_remove_segment(struct page_store *store, struct window window) {
     take_idle(store, store->shared_idle, window);
     store->resident -= window_pages(window);
-}
-
-/* The last pages of a run: blocks are placed at the start of a hole, so these are needed last. */
-static struct window run_tail(const struct page *head, size_t most) {
-    struct window tail = run_window(head);
-    tail.first = tail.end - min_size(window_pages(tail), most);
-    return tail;
 }
 
 /* ---- Discarding ---- */
@@ -285,6 +164,7 @@ bool pages_move_in_use(struct page_store *store, struct window from, struct wind
             moved++;
     if (moved == count) {
         set_state(from, PAGE_ABSENT);
+        pages_clear_tags(store, from); /* or repeated resizing would use up the mappings */
         return true;
     }
     undo_moves(store, from, to, moved);

@@ -128,7 +128,7 @@ static inline uintptr_t page_address(const struct range *range, size_t page) {
 static inline size_t window_pages(struct window window) { return window.end - window.first; }
 
 static inline bool window_has(struct window window, size_t page) {
-    return page >= window.first && page < window.end;
+    return page - window.first < window_pages(window);
 }
 
 static inline struct window overlap(struct window a, struct window b) {
