@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,21 @@ def test_tensors_can_be_empty_resized_and_lazily_cloned(torch, bridge, pool):
         copy = tensor._lazy_clone().add_(1)
     assert pool.owns(tensor.data_ptr())
     assert (tensor.sum(), copy.sum()) == (3000, 4000)
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_tensors_get_huge_pages_only_if_pytorch_would_ask(switch):
+    program = """
+        import torch
+        ordinary = torch.empty(16 * MIB, dtype=torch.uint8)
+        with vmmem.integrations.torch.install():
+            ours = torch.empty(16 * MIB, dtype=torch.uint8)
+        print(*("hg" in flags_at(tensor.data_ptr() + 8 * MIB) for tensor in (ordinary, ours)))
+    """
+    if "[madvise]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+        pytest.skip("needs huge pages that are given on request")
+    expected = [str(switch == "1")] * 2
+    assert run_python(program, {"THP_MEM_ALLOC_ENABLE": switch}).split() == expected
 
 
 def test_an_install_that_has_no_effect_says_so():

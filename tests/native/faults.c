@@ -29,7 +29,8 @@ static bool fails(const char *call) {
     if (left > 0 || (left < 0 && !keep_failing))
         return false;
     errno = ENOMEM;
-    return failed_any = true;
+    failed_any = true;
+    return true;
 }
 
 #define WRAP(result, name, parameters)                                                             \

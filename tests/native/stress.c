@@ -156,6 +156,7 @@ static void fork_often(void) {
     for (int round = 0; round < 1000; round++) {
         if (fork() == 0) {
             uint64_t random = (uint64_t)round;
+            vmmem_decay_pause(); /* qemu 7 crashes if such a child starts a thread */
             swap_blocks(pool, &random, 50);
             OK(vmmem_allocator_check(pool));
             _exit(0);

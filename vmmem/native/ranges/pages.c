@@ -141,8 +141,10 @@ static void undo_moves(struct page_store *store, struct window from, struct wind
                        size_t moved) {
     for (size_t index = 0; index < moved; index++) {
         struct window copy = {to.range, to.first + index, to.first + index + 1};
+        /* Linux leaves the source of a move writable, but an emulator may not. */
+        os_commit(page_address(from.range, from.first + index), OS_HUGE_PAGE);
         copy_sparsely(page_address(from.range, from.first + index),
-                      page_address(to.range, copy.first), (size_t)1 << to.range->page_shift);
+                      page_address(to.range, copy.first), OS_HUGE_PAGE);
         /* If the system keeps the page, the pool gives it up, so as to stay within its limit. */
         store->resident++;
         if (!discard_resident(store, copy)) {
