@@ -81,6 +81,18 @@ def test_an_idle_thread_s_cache_is_taken_back(pool):
             wait_until(lambda: pool.used_memory == 0)
 
 
+def test_frees_that_a_cache_serves_count_towards_starting_the_thread():
+    program = """
+        pool = vmmem.MemoryManager().get_or_create_allocator("cpu")
+        arrays = [vmmem.empty(500, "uint8") for _ in range(12 * MIB // 500)]
+        for _ in range(2):
+            del arrays
+            wait_until(lambda: pool.used_memory == 0 and not decay_threads())
+            arrays = [vmmem.empty(500, "uint8") for _ in range(12 * MIB // 500)]
+    """
+    run_python(program, {"VMMEM_DECAY": "0"})
+
+
 @pytest.mark.parametrize("how", ["release", "decay"])
 @pytest.mark.parametrize("size", [5000, 24 * KIB, 100_000])
 def test_the_free_parts_of_pages_go_back(pool, size, how):

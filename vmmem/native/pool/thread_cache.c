@@ -71,10 +71,12 @@ void cache_keep(struct pool *pool, struct thread_cache *cache, unsigned size_cla
         slab_put(pool, slot);
         return;
     }
+    size_t room = cache->room;
     if (bin->top == bin->limit)
         halve_bin(pool, cache, bin);
     if (cache->room < bin->slot_size)
         make_room(pool, cache, max_size(cache->capacity / DRAIN_SHARE, bin->slot_size));
+    pool_note_freed(pool, cache->room - room); /* Decay never heard of those slots' frees. */
     bin_push(cache, bin, slot);
 }
 
