@@ -18,7 +18,7 @@ USE_RELEASE = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertio
 USE_ASSERTIONS = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-ON
 
 .PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-wheel soak fuzz test-gpu
-.PHONY: cuda-sim build lint format docs bench bench-hosts bench-plan bench-gpu clean
+.PHONY: cuda-sim build lint format docs bench bench-hosts bench-programs bench-plan bench-gpu clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -97,6 +97,10 @@ bench: $(VENV)/has-bench
 bench-hosts: $(VENV)/has-bench
 	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_hosts.py $(ARGS)
+
+bench-programs: $(VENV)/has-programs
+	$(USE_RELEASE)
+	$(BIN)/python benchmarks/bench_whole_programs.py $(ARGS)
 
 bench-plan:
 	$(USE_RELEASE)

@@ -250,6 +250,11 @@ class Allocator(_ext.AllocatorBase):
         lib.vmmem_allocator_stats(self.handle, counters)
         return Stats(*counters)
 
+    @property
+    def refusals(self) -> int:
+        """The number of requests that have run out of memory."""
+        return int(lib.vmmem_allocator_refusals(self.handle))
+
     def reset_peaks(self) -> None:
         """Set both peaks to the present figures."""
         lib.vmmem_allocator_reset_peaks(self.handle)

@@ -46,6 +46,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "allocator_base_ptr": (c_void_p, c_void_p, c_void_p),
     "allocator_owns": (c_bool, c_void_p, c_void_p),
     "allocator_stats": (None, c_void_p, POINTER(CStats)),
+    "allocator_refusals": (ctypes.c_uint64, c_void_p),
     "allocator_reset_peaks": (None, c_void_p),
     "allocator_get_limit": (c_size_t, c_void_p),
     "allocator_set_limit": (_STATUS, c_void_p, c_size_t),

@@ -23,6 +23,7 @@ struct vmmem_allocator {
     /* Called without the lock, once the allocator has no references, holds or blocks. */
     void (*dispose)(vmmem_allocator *);
     struct link in_registry;
+    _Atomic uint64_t refusals;
 
     /* The lock guards all that follows it, and the state of every layer. */
     _Alignas(64) pthread_mutex_t lock;

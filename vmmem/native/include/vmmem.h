@@ -321,8 +321,18 @@ void *vmmem_allocator_base_ptr(vmmem_allocator *allocator, const void *ptr);
 /** Whether ``ptr`` lies in one of the allocator's live blocks. Safe on any address. */
 bool vmmem_allocator_owns(vmmem_allocator *allocator, const void *ptr);
 
+/**
+ * The allocator of the live block that starts at ``ptr``, or NULL. The block keeps it alive; there
+ * is no new reference. ``ptr`` must start a live block, of vmmem's or of anyone else's. For a pool
+ * of the built-in backends this takes no lock; otherwise it asks each allocator in turn.
+ */
+vmmem_allocator *vmmem_owner_of(const void *ptr);
+
 /** Read the counters. */
 void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats);
+
+/** The number of requests that have failed with ``VMMEM_OUT_OF_MEMORY``. Takes no lock. */
+uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator);
 
 /** Set both peaks to the present figures. */
 void vmmem_allocator_reset_peaks(vmmem_allocator *allocator);

@@ -12,6 +12,7 @@
 
 static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
                                                 const struct request *request, const char *cause) {
+    allocator->refusals++;
     vmmem_stats stats;
     vmmem_allocator_stats(allocator, &stats);
     size_t limit = vmmem_allocator_get_limit(allocator);

@@ -29,6 +29,8 @@ void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
     allocator_unlock(allocator);
 }
 
+uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator) { return allocator->refusals; }
+
 void vmmem_allocator_reset_peaks(vmmem_allocator *allocator) {
     allocator_lock(allocator);
     for (struct layer *layer = allocator->innermost; layer; layer = layer->outer) {

@@ -32,10 +32,15 @@ void *vmmem_raw_alloc(int device_type, int device_id, size_t nbytes, size_t alig
     return alloc_from_default(device_type, device_id, nbytes, alignment, stream);
 }
 
-static NOINLINE void free_to_owner(void *ptr, const struct map_entry *entry) {
+vmmem_allocator *vmmem_owner_of(const void *ptr) {
+    const struct map_entry *entry = address_map_get(&process_map, (uintptr_t)ptr);
+    return entry ? entry->owner : registry_find_owner(ptr, true);
+}
+
+static NOINLINE void free_to_owner(void *ptr) {
     if (!ptr)
         return;
-    vmmem_allocator *owner = entry ? entry->owner : registry_find_owner(ptr, true);
+    vmmem_allocator *owner = vmmem_owner_of(ptr);
     if (owner)
         allocator_free(owner, ptr);
     else
@@ -45,7 +50,7 @@ static NOINLINE void free_to_owner(void *ptr, const struct map_entry *entry) {
 void vmmem_raw_free(void *ptr) {
     struct map_entry *entry = address_map_get(&process_map, (uintptr_t)ptr);
     if (unlikely(!entry || !thread_cache_try_free(entry, ptr)))
-        free_to_owner(ptr, entry);
+        free_to_owner(ptr);
 }
 
 int vmmem_raw_record_stream(void *ptr, void *stream) {
