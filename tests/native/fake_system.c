@@ -2,6 +2,7 @@
  * system's memory. They are under the folder that FAKE_SYSTEM names. */
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,9 +20,13 @@ static const char *redirect(const char *path, char buffer[PATH_MAX]) {
     return path;
 }
 
-FILE *fopen(const char *path, const char *mode) {
-    FILE *(*next)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
-    return next(redirect(path, (char[PATH_MAX]){0}), mode);
+int open(const char *path, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    int mode = va_arg(rest, int);
+    va_end(rest);
+    int (*next)(const char *, int, ...) = dlsym(RTLD_NEXT, "open");
+    return next(redirect(path, (char[PATH_MAX]){0}), flags, mode);
 }
 
 int access(const char *path, int mode) {

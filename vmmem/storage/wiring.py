@@ -1,8 +1,5 @@
 """Gives the extension the classes to instantiate, and the Python side of its slow paths."""
 
-import os
-import sys
-
 import numpy as np
 
 from vmmem import errors, manager
@@ -61,5 +58,3 @@ def connect() -> None:
         allocate_storage=_allocate_storage,
         huge_page_switch=huge_page_switch,
     )
-    if sys.version_info >= (3, 12):  # extension/forking.c gives the reason
-        os.register_at_fork(before=_ext.before_fork, after_in_parent=_ext.after_fork_in_parent)

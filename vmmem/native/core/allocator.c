@@ -1,12 +1,27 @@
 /* An allocator's life: creating it, references and holds, and disposing of it. */
 #include "core/allocator.h"
 
+THREAD_LOCAL volatile unsigned locks_held;
+
+bool allocator_try_lock(vmmem_allocator *allocator) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    if (locks_held++ || pthread_mutex_timedlock(&allocator->lock, &deadline) != 0) {
+        locks_held--;
+        return false;
+    }
+    if (ASSERTIONS_ENABLED)
+        store_relaxed(&allocator->lock_owner, (uintptr_t)pthread_self());
+    return true;
+}
+
 void allocator_unlock_and_run_deferred(vmmem_allocator *allocator) {
     struct deferred_call *call = allocator->deferred, *next;
     /* Once the lock is released, another thread may dispose of the allocator. */
     struct backend *backend = backend_ref(allocator->backend);
     allocator->deferred = NULL;
-    pthread_mutex_unlock(&allocator->lock);
+    allocator_unlock_mutex(allocator);
     for (; call; call = next) {
         next = call->next;
         call->run(backend, call);

@@ -34,6 +34,10 @@ struct vmmem_allocator {
     size_t bytes_being_taken; /* asked of the backend but not yet returned; counts to the limit */
     size_t limit, cache_limit;
     bool auto_limit;
+    /* Exempt blocks share pages with the others, so pages cannot be charged to one kind. Once there
+     * has been an exempt block, the limit bounds the other blocks' bytes instead. */
+    bool limits_block_bytes;
+    size_t exempt_bytes; /* with their padding */
     struct decay decay;
     bool permanent; /* set by vmmem_allocator_keep_handle */
     bool disposed;
@@ -44,7 +48,15 @@ static inline bool allocator_is_host_only(const vmmem_allocator *allocator) {
     return allocator->backend->properties.host_only && !allocator->tracks_streams;
 }
 
+static inline bool allocator_pools_pageable_memory(const vmmem_allocator *allocator) {
+    return allocator->type == VMMEM_POOLED && allocator->backend->properties.has_system_pages;
+}
+
 /* ---- The lock ---- */
+
+/* How many allocators' locks this thread holds or waits for. Code that may have interrupted one of
+ * vmmem's calls, as malloc and signal handlers may, must take no lock unless this is 0. */
+extern THREAD_LOCAL volatile unsigned locks_held;
 
 static inline bool allocator_is_locked_here(vmmem_allocator *allocator) {
     return load_relaxed(&allocator->lock_owner) == (uintptr_t)pthread_self();
@@ -55,9 +67,18 @@ static inline bool allocator_is_locked_here(vmmem_allocator *allocator) {
 
 static inline void allocator_lock(vmmem_allocator *allocator) {
     ASSERT_UNLOCKED(allocator);
+    locks_held++;
     pthread_mutex_lock(&allocator->lock);
     if (ASSERTIONS_ENABLED)
         store_relaxed(&allocator->lock_owner, (uintptr_t)pthread_self());
+}
+
+/* Gives up at once if the thread holds any allocator's lock, and otherwise after a second. */
+bool allocator_try_lock(vmmem_allocator *allocator);
+
+static inline void allocator_unlock_mutex(vmmem_allocator *allocator) {
+    pthread_mutex_unlock(&allocator->lock);
+    locks_held--;
 }
 
 void allocator_unlock_and_run_deferred(vmmem_allocator *allocator);
@@ -69,7 +90,7 @@ static inline void allocator_unlock(vmmem_allocator *allocator) {
     if (unlikely(allocator->deferred))
         allocator_unlock_and_run_deferred(allocator);
     else
-        pthread_mutex_unlock(&allocator->lock);
+        allocator_unlock_mutex(allocator);
 }
 
 /* Has `run` called by the next allocator_unlock, after it has released the lock. */
@@ -116,6 +137,12 @@ static inline size_t idle_allowance(const vmmem_allocator *allocator) {
 static inline void allocator_note_freed(vmmem_allocator *allocator, size_t nbytes) {
     if (unlikely((allocator->decay.bytes_until_watched -= (int64_t)nbytes) < 0))
         decay_watch(allocator);
+}
+
+/* With the lock. A pool calls this when it takes memory into use. */
+static inline void allocator_note_use(vmmem_allocator *allocator) {
+    if (unlikely(allocator->decay.observer_waits))
+        decay_start_observing(allocator);
 }
 
 /* ---- Calls into the stack ---- */

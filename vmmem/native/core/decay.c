@@ -1,5 +1,6 @@
 #include "core/decay.h"
 
+#include <math.h>
 #include <sched.h>
 
 #include "core/allocator.h"
@@ -23,7 +24,7 @@ static pthread_cond_t changed;
 static struct link watched = {&watched, &watched}; /* in the order of their visits */
 static vmmem_allocator *approached; /* The thread is about to take a hold on this one. */
 static atomic_uint pauses;
-static bool running;
+static enum { STOPPED, STARTING, RUNNING } thread_state;
 static long ended_thread; /* its id, until it is known to be gone */
 static double start_after;
 
@@ -41,10 +42,17 @@ __attribute__((constructor)) static void create_condition(void) {
 
 static bool is_watched(const struct decay *decay) { return !list_is_empty(&decay->in_watched); }
 
+static void end_work(struct decay *decay) {
+    decay->has_work = false;
+    decay->bytes_until_watched = FREED_BEFORE_WATCHING;
+}
+
 static void unwatch(struct decay *decay) {
     list_remove(&decay->in_watched);
     list_init(&decay->in_watched);
-    decay->bytes_until_watched = FREED_BEFORE_WATCHING;
+    end_work(decay);
+    decay->observer.due_at = 0;
+    decay->observer_waits = decay->observer.call;
 }
 
 static void schedule(struct decay *decay, double visit_at) {
@@ -99,8 +107,12 @@ static void tick(vmmem_allocator *allocator) {
     decay->quiet_ticks = decayable_bytes(allocator) < DECAY_WORTH ? decay->quiet_ticks + 1 : 0;
 }
 
-static void visit(vmmem_allocator *allocator) {
+static double earlier_of(double a, double b) { return a < b ? a : b; }
+
+/* Returns the time of the next visit that the idle memory needs. */
+static double work_on(vmmem_allocator *allocator) {
     struct decay *decay = &allocator->decay;
+    allocator_unlock(allocator);
     bool at_once = allocator->device.type != VMMEM_CUDA && should_release_at_once(decay);
     allocator_lock(allocator);
     if (decay->seconds != VMMEM_NO_DECAY) {
@@ -109,15 +121,38 @@ static void visit(vmmem_allocator *allocator) {
         if (os_seconds() >= decay->last_tick_at + tick_seconds(decay))
             tick(allocator);
     }
-    bool finished = decay->seconds == VMMEM_NO_DECAY || !decayable_bytes(allocator) ||
-                    decay->quiet_ticks > DECAY_TICKS + 1;
-    double next_tick = decay->last_tick_at + tick_seconds(decay);
-    double next_poll = os_seconds() + POLL_SECONDS;
+    if (decay->seconds == VMMEM_NO_DECAY || !decayable_bytes(allocator) ||
+        decay->quiet_ticks > DECAY_TICKS + 1) {
+        end_work(decay);
+        return INFINITY;
+    }
+    return earlier_of(decay->last_tick_at + tick_seconds(decay), os_seconds() + POLL_SECONDS);
+}
+
+static void call_observer_if_due(vmmem_allocator *allocator) {
+    struct observer *observer = &allocator->decay.observer;
+    if (!observer->due_at || observer->due_at > os_seconds())
+        return;
+    observer->due_at = os_seconds() + observer->seconds;
+    allocator_unlock(allocator);
+    bool goes_on = observer->call(observer->context);
+    allocator_lock(allocator);
+    if (!goes_on)
+        *observer = (struct observer){0};
+}
+
+static void visit(vmmem_allocator *allocator) {
+    struct decay *decay = &allocator->decay;
+    allocator_lock(allocator);
+    call_observer_if_due(allocator);
+    double next = decay->has_work ? work_on(allocator) : INFINITY;
+    if (decay->observer.due_at && allocator->references)
+        next = earlier_of(next, decay->observer.due_at);
     decay_lock();
-    if (finished)
+    if (isinf(next))
         unwatch(decay);
     else
-        schedule(decay, next_tick < next_poll ? next_tick : next_poll);
+        schedule(decay, next);
     decay_unlock();
     allocator_unlock(allocator);
 }
@@ -151,6 +186,7 @@ static void hold_and_visit(vmmem_allocator *allocator) {
 static void *run(void *unused) {
     long id = os_name_this_thread("vmmem-decay");
     decay_lock();
+    thread_state = RUNNING;
     while (!pauses && !list_is_empty(&watched)) {
         vmmem_allocator *allocator = list_first(&watched, vmmem_allocator, decay.in_watched);
         if (allocator->decay.visit_at > os_seconds())
@@ -158,48 +194,80 @@ static void *run(void *unused) {
         else
             hold_and_visit(allocator);
     }
-    running = false;
+    thread_state = STOPPED;
     ended_thread = id;
     pthread_cond_broadcast(&changed);
     decay_unlock();
     return unused;
 }
 
-/* Returns false if the thread is needed, and is not running. */
-static bool start_if_needed(void) {
-    if (running || pauses || list_is_empty(&watched))
-        return true;
-    if (os_seconds() >= start_after && !(running = os_start_thread(run)))
-        start_after = os_seconds() + RETRY_SECONDS;
-    return running;
+/* If this returns true, the caller must release its locks and call start_thread. Creating a thread
+ * takes the dynamic loader's lock, whose holder may be in malloc, waiting for a pool's. */
+static bool claim_start(void) {
+    if (thread_state != STOPPED || pauses || list_is_empty(&watched) || os_seconds() < start_after)
+        return false;
+    thread_state = STARTING;
+    return true;
+}
+
+static void start_thread(struct backend *backend, struct deferred_call *call) {
+    (void)backend, (void)call;
+    if (os_start_thread(run))
+        return;
+    decay_lock();
+    thread_state = STOPPED;
+    start_after = os_seconds() + RETRY_SECONDS;
+    pthread_cond_broadcast(&changed);
+    decay_unlock();
 }
 
 /* ---- Watching ---- */
 
 void decay_init(vmmem_allocator *allocator) {
-    bool by_default =
-        allocator->type == VMMEM_POOLED && allocator->backend->properties.has_system_pages;
+    bool by_default = allocator_pools_pageable_memory(allocator);
     allocator->decay = (struct decay){.seconds = by_default ? DEFAULT_SECONDS : VMMEM_NO_DECAY,
                                       .bytes_until_watched = FREED_BEFORE_WATCHING};
     list_init(&allocator->decay.in_watched);
 }
 
-NOINLINE void decay_watch(vmmem_allocator *allocator) {
+/* Makes sure that the thread comes, at once if there is news. Returns false if that is not yet
+ * certain, because the thread may fail to start. */
+static bool summon_thread(vmmem_allocator *allocator, bool has_news) {
+    static struct deferred_call start;
     ASSERT_LOCKED(allocator);
+    decay_lock();
+    if (has_news) {
+        schedule(&allocator->decay, 0);
+        pthread_cond_broadcast(&changed);
+    }
+    if (claim_start())
+        allocator_defer(allocator, &start, start_thread);
+    bool certain = thread_state == RUNNING || pauses;
+    decay_unlock();
+    return certain;
+}
+
+NOINLINE void decay_watch(vmmem_allocator *allocator) {
     struct decay *decay = &allocator->decay;
     decay->bytes_until_watched = FREED_BEFORE_RETRYING;
     if (decay->seconds == VMMEM_NO_DECAY || !allocator->references)
         return;
-    decay_lock();
-    if (!is_watched(decay)) {
-        schedule(decay, 0);
+    bool is_news = !decay->has_work;
+    if (is_news) {
+        decay->has_work = true;
         decay->last_tick_at = os_seconds();
         decay->quiet_ticks = 0;
-        pthread_cond_broadcast(&changed);
     }
-    if (!start_if_needed())
+    if (!summon_thread(allocator, is_news))
         decay->bytes_until_watched = FREED_BEFORE_WATCHING;
-    decay_unlock();
+}
+
+NOINLINE void decay_start_observing(vmmem_allocator *allocator) {
+    struct observer *observer = &allocator->decay.observer;
+    bool is_news = observer->call && !observer->due_at;
+    if (is_news)
+        observer->due_at = os_seconds() + observer->seconds;
+    allocator->decay.observer_waits = observer->call && !summon_thread(allocator, is_news);
 }
 
 void decay_forget(vmmem_allocator *allocator) {
@@ -219,7 +287,7 @@ void vmmem_decay_pause(void) {
     decay_lock();
     pauses++;
     pthread_cond_broadcast(&changed);
-    while (running && pauses)
+    while (thread_state != STOPPED && pauses)
         pthread_cond_wait(&changed, &lock);
     if (ended_thread)
         os_wait_until_thread_is_gone(ended_thread);
@@ -231,8 +299,10 @@ void vmmem_decay_resume(void) {
     decay_lock();
     if (pauses)
         pauses--;
-    start_if_needed();
+    bool starts = claim_start();
     decay_unlock();
+    if (starts)
+        start_thread(NULL, NULL);
 }
 
 void decay_reset_in_child(void) {
@@ -240,7 +310,7 @@ void decay_reset_in_child(void) {
         unwatch(decay);
     }
     pauses = 0;
-    running = false;
+    thread_state = STOPPED;
     approached = NULL;
     create_condition(); /* One of the parent's threads may have been leaving a wait on it. */
 }

@@ -24,8 +24,9 @@ struct request {
     void *stream;
     struct arena *arena; /* from open_arena, or NULL for the shared arena */
     enum effort effort;
-    bool zero;  /* A layer that has zeroed the block clears this. */
-    bool dense; /* VMMEM_DENSE */
+    bool zero;   /* A layer that has zeroed the block clears this. */
+    bool dense;  /* VMMEM_DENSE */
+    bool exempt; /* from vmmem_exempt_alloc */
 
     /* A layer that runs out of memory sets these, to say what is worth trying next. */
     bool over_limit;           /* The allocator's own limit refused, and not the system. */
@@ -36,6 +37,7 @@ struct request {
 struct found_block {
     void *base;
     size_t nbytes;
+    bool exempt;
 };
 
 typedef void (*block_visitor)(void *context, struct found_block block);
@@ -164,12 +166,12 @@ static inline bool find_in_tree(struct address_tree *live, uintptr_t address,
                                 struct found_block *found) {
     struct tree_node *node = address_tree_find(live, address);
     if (node)
-        *found = (struct found_block){(void *)node->start, node->nbytes};
+        *found = (struct found_block){.base = (void *)node->start, .nbytes = node->nbytes};
     return node;
 }
 
 static inline void visit_tree(struct address_tree *live, block_visitor visit, void *context) {
     list_for_each(node, &live->nodes, struct tree_node, link) {
-        visit(context, (struct found_block){(void *)node->start, node->nbytes});
+        visit(context, (struct found_block){.base = (void *)node->start, .nbytes = node->nbytes});
     }
 }

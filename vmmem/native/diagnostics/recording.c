@@ -11,8 +11,10 @@ enum { RECENT_LABELS = 256 };
 /* Events fill the memory from its start, and the labels' text from its end. */
 struct vmmem_recording {
     struct layer *layer;
-    size_t size, count;
-    uint64_t missed;
+    struct link link;
+    size_t size;
+    atomic_size_t count; /* These two are read without the lock. */
+    _Atomic uint64_t missed;
     char *text;
     const char *recent_labels[RECENT_LABELS];
     vmmem_event *events;
@@ -20,7 +22,7 @@ struct vmmem_recording {
 
 struct recorder {
     struct layer layer;
-    vmmem_recording *recording; /* NULL between recordings */
+    struct link recordings; /* oldest first */
 };
 
 extern const struct layer_ops recording_layer;
@@ -76,19 +78,21 @@ static const char *store_label(vmmem_recording *recording, const char *label) {
 /* After one miss it takes nothing more, so that no event is missing between two that it holds. */
 static void append(vmmem_recording *recording, vmmem_event event, const char *label) {
     if (recording->missed || (label && !(event.label = store_label(recording, label))) ||
-        !has_room_for(recording, 0))
+        !has_room_for(recording, 0)) {
         recording->missed++;
-    else
-        recording->events[recording->count++] = event;
+        return;
+    }
+    recording->events[recording->count] = event;
+    store_release(&recording->count, recording->count + 1);
 }
 
 /* An alignment of 0 marks a free. */
 static void log_event(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
     ASSERT_LOCKED(layer->allocator);
-    vmmem_recording *recording = as_recorder(layer)->recording;
-    if (recording)
+    list_for_each(recording, &as_recorder(layer)->recordings, vmmem_recording, link) {
         append(recording, (vmmem_event){ptr, nbytes, alignment, NULL},
                alignment ? label_of_this_thread() : NULL);
+    }
 }
 
 static void lock_and_log(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
@@ -104,6 +108,7 @@ static void lock_and_log(struct layer *layer, const void *ptr, size_t nbytes, si
 
 static bool recording_init(struct layer *layer) {
     layer->bypassed = true;
+    list_init(&as_recorder(layer)->recordings);
     return true;
 }
 
@@ -129,12 +134,11 @@ static void *recording_resize(struct layer *layer, void *ptr, size_t nbytes) {
 
 static const char *recording_label_of(struct layer *layer, const void *ptr) {
     ASSERT_LOCKED(layer->allocator);
-    const vmmem_recording *recording = as_recorder(layer)->recording;
-    if (!recording || recording->missed)
-        return NULL;
-    for (size_t index = recording->count; index--;)
-        if (recording->events[index].ptr == ptr)
-            return recording->events[index].label;
+    list_for_each(recording, &as_recorder(layer)->recordings, vmmem_recording, link) {
+        for (size_t index = recording->missed ? 0 : recording->count; index--;)
+            if (recording->events[index].ptr == ptr)
+                return recording->events[index].label;
+    }
     return NULL;
 }
 
@@ -149,23 +153,6 @@ const struct layer_ops recording_layer = {
 
 /* ---- Starting and ending ---- */
 
-/* Makes `new` the layer's recording, if that is still `old`. Either may be NULL. */
-static bool replace(struct layer *layer, vmmem_recording *old, vmmem_recording *new) {
-    allocator_lock(layer->allocator);
-    bool replaced = as_recorder(layer)->recording == old;
-    if (replaced) {
-        as_recorder(layer)->recording = new;
-        layer_set_bypassed(layer, !new);
-    }
-    allocator_unlock(layer->allocator);
-    return replaced;
-}
-
-static void destroy(vmmem_recording *recording) {
-    os_table_destroy(recording->events, recording->size);
-    free(recording);
-}
-
 vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
                                    vmmem_recording **result) {
     if (max_bytes < sizeof(vmmem_event))
@@ -179,10 +166,10 @@ vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
     recording->layer = allocator_find_layer(allocator, &recording_layer);
     recording->size = max_bytes;
     recording->text = (char *)recording->events + max_bytes;
-    if (!replace(recording->layer, NULL, recording)) {
-        destroy(recording);
-        return fail(VMMEM_INVALID_ARGUMENT, "the allocator is already being recorded");
-    }
+    allocator_lock(allocator);
+    list_append(&as_recorder(recording->layer)->recordings, &recording->link);
+    layer_set_bypassed(recording->layer, false);
+    allocator_unlock(allocator);
     vmmem_allocator_ref(allocator);
     *result = recording;
     return VMMEM_OK;
@@ -190,15 +177,18 @@ vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
 
 const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *count,
                                           uint64_t *missed) {
-    allocator_lock(recording->layer->allocator);
+    *missed = recording->missed; /* first, because the count stands still after a miss */
     *count = recording->count;
-    *missed = recording->missed;
-    allocator_unlock(recording->layer->allocator);
     return recording->events;
 }
 
 void vmmem_recording_end(vmmem_recording *recording) {
-    replace(recording->layer, recording, NULL);
-    vmmem_allocator_unref(recording->layer->allocator);
-    destroy(recording);
+    struct layer *layer = recording->layer;
+    allocator_lock(layer->allocator);
+    list_remove(&recording->link);
+    layer_set_bypassed(layer, list_is_empty(&as_recorder(layer)->recordings));
+    allocator_unlock(layer->allocator);
+    vmmem_allocator_unref(layer->allocator);
+    os_table_destroy(recording->events, recording->size);
+    free(recording);
 }

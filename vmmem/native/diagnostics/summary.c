@@ -74,6 +74,9 @@ static void print_totals(struct output *out, vmmem_allocator *allocator) {
           readable(stats.peak_reserved_bytes).text);
     if (stats.pending_bytes)
         print(out, "\n  pending  %10s", readable(stats.pending_bytes).text);
+    if (allocator->exempt_bytes)
+        print(out, "\n  exempt   %10s, from malloc: live, but outside the limit",
+              readable(allocator->exempt_bytes).text);
     const struct paging_ops *paging = allocator->backend->paging;
     bool moves_pages = layer_with(allocator_top(allocator), compact) && paging;
     const char *reason = moves_pages && paging->why_no_moves ? paging->why_no_moves() : NULL;

@@ -207,11 +207,6 @@ bool backend_table(PyObject *description, vmmem_backend *table);
 
 PyObject *py_register_backend(PyObject *module, PyObject *args);
 
-/* ---- forking.c ---- */
-
-PyObject *py_before_fork(PyObject *module, PyObject *unused);
-PyObject *py_after_fork_in_parent(PyObject *module, PyObject *unused);
-
 /* ---- buffer_protocol.c ---- */
 
 int array_get_buffer(NDArray *array, Py_buffer *view, int flags);

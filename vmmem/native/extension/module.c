@@ -64,8 +64,6 @@ static PyMethodDef functions[] = {
     {"look_up_allocator", py_look_up_allocator, METH_VARARGS, NULL},
     {"watch_overrides", py_watch_overrides, METH_NOARGS, NULL},
     {"register_backend", py_register_backend, METH_VARARGS, NULL},
-    {"before_fork", py_before_fork, METH_NOARGS, NULL},
-    {"after_fork_in_parent", py_after_fork_in_parent, METH_NOARGS, NULL},
     {"blank_buffer", py_blank_buffer, METH_NOARGS, NULL},
     {"storage_from_buffer", AS_METHOD(py_storage_from_buffer), METH_FASTCALL | METH_KEYWORDS,
      "storage_from_buffer(cls, buffer)\n--\n\n"},

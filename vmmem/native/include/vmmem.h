@@ -331,6 +331,21 @@ vmmem_allocator *vmmem_owner_of(const void *ptr);
 /** Read the counters. */
 void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats);
 
+/**
+ * The same for a signal handler, or for a process that is ending. It gives up, and returns false,
+ * if it has interrupted one of vmmem's calls or if the allocator stays busy for a second.
+ */
+bool vmmem_allocator_try_stats(vmmem_allocator *allocator, vmmem_stats *stats);
+
+/**
+ * Have vmmem's thread call ``observer`` at intervals of ``seconds``, with no lock held, until it
+ * returns false. The calls begin when the pool next takes memory into use, and likewise in a forked
+ * child. Fails with ``VMMEM_INVALID_ARGUMENT`` unless this is a pool of pageable host memory that
+ * has no observer.
+ */
+vmmem_status vmmem_allocator_observe(vmmem_allocator *allocator, double seconds,
+                                     bool (*observer)(void *context), void *context);
+
 /** The number of requests that have failed with ``VMMEM_OUT_OF_MEMORY``. Takes no lock. */
 uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator);
 
@@ -395,6 +410,35 @@ vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
  */
 void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size);
 
+/* ---- Exempt blocks, for a replacement of malloc ----
+ *
+ * An exempt block shares a pool's memory and counters, but no limit counts it or refuses it. These
+ * calls record no failure, and may be made while the thread is in another call of vmmem's. The
+ * other calls refuse to free or resize an exempt block. */
+
+/**
+ * As :c:func:`vmmem_alloc`, for a pool of pageable host memory. It is meant for blocks above
+ * 64 KiB, because each takes whole units of 4 KiB. Returns NULL if the pool cannot serve the
+ * request now, which in debug mode it never can.
+ *
+ * From the first exempt block on, the pool's limit bounds the bytes of its other blocks, instead of
+ * the reserved bytes.
+ */
+void *vmmem_exempt_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                         unsigned flags);
+
+/**
+ * The size of the exempt block at ``ptr``, or 0 if ``ptr`` is NULL or a live block of any other
+ * kind, such as one from ``malloc``. Takes no lock.
+ */
+size_t vmmem_exempt_size(const void *ptr);
+
+/** Change an exempt block's size, and return its address; or NULL, and it is then unchanged. */
+void *vmmem_exempt_realloc(void *ptr, size_t nbytes);
+
+/** Free an exempt block. */
+void vmmem_exempt_free(void *ptr);
+
 /* ---- Recording ---- */
 
 /** A log of one allocator's allocations and frees. */
@@ -414,15 +458,14 @@ typedef struct vmmem_event {
 
 /**
  * Log every call on the allocator, from any thread, in at most ``max_bytes``. Meanwhile each call
- * takes the allocator's lock. Fails with ``VMMEM_INVALID_ARGUMENT`` if it is being recorded
- * already.
+ * takes the allocator's lock. Several recordings of one allocator may overlap.
  */
 vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
                                    vmmem_recording **recording);
 
 /**
  * The events so far, which are valid until the recording ends. Stores their number, and how many
- * later ones were missed because it was full.
+ * later ones were missed because it was full. Takes no lock.
  */
 const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *count,
                                           uint64_t *missed);

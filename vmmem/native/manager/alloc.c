@@ -10,6 +10,13 @@
 #include "support/error.h"
 #include "support/zero_bytes.h"
 
+static size_t exempt_bytes(vmmem_allocator *allocator) {
+    allocator_lock(allocator);
+    size_t nbytes = allocator->exempt_bytes;
+    allocator_unlock(allocator);
+    return nbytes;
+}
+
 static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
                                                 const struct request *request, const char *cause) {
     allocator->refusals++;
@@ -41,14 +48,14 @@ static vmmem_status attempt(vmmem_allocator *allocator, struct request *request,
     return status;
 }
 
-static const char *cause_of_refusal(const vmmem_allocator *allocator,
-                                    const struct request *request) {
+static const char *cause_of_refusal(vmmem_allocator *allocator, const struct request *request) {
     if (request->no_headroom)
         return "the container or the machine would be nearly full";
     if (!request->over_limit)
         return "the system refused more";
-    return allocator->type == VMMEM_POOLED ? "the pages that it needs would exceed the limit"
-                                           : "it would exceed the limit";
+    return allocator->type == VMMEM_POOLED && !exempt_bytes(allocator)
+               ? "the pages that it needs would exceed the limit"
+               : "it would exceed the limit";
 }
 
 /* Releasing idle memory makes the next requests slow, so it comes after everything else. */
@@ -144,12 +151,13 @@ vmmem_status vmmem_alloc(vmmem_allocator *allocator, size_t nbytes, size_t align
 
 vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr) {
     struct map_entry *entry = address_map_get(&process_map, (uintptr_t)ptr);
-    if (likely(entry && entry->owner == allocator && thread_cache_try_free(entry, ptr)))
+    bool own = entry && entry->owner == allocator;
+    if (likely(own && thread_cache_try_free(entry, ptr)))
         return VMMEM_OK;
-    return allocator_free(allocator, ptr);
+    return unlikely(own && entry->exempt) ? fail_not_a_block(ptr) : allocator_free(allocator, ptr);
 }
 
-static void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
+void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
     if (nbytes > allocator->capacity)
         return NULL;
     allocator_lock(allocator);
@@ -165,7 +173,7 @@ vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes,
         return fail(VMMEM_INVALID_ARGUMENT, "only CPU memory with no streams can be reallocated");
     if (!ptr)
         return vmmem_alloc(allocator, nbytes, alignment, 0, NULL, resized);
-    if (!allocator_find(allocator, ptr, &old) || old.base != ptr)
+    if (!allocator_find(allocator, ptr, &old) || old.base != ptr || old.exempt)
         return fail_not_a_block(ptr);
 
     void *block = resize_without_copying(allocator, ptr, nbytes);

@@ -6,3 +6,6 @@
 vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
                              unsigned flags, void *stream, void **ptr);
 vmmem_status allocator_free(vmmem_allocator *allocator, void *ptr);
+
+/* The block's new address, or NULL if it would have to be copied. */
+void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbytes);

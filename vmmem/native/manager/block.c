@@ -53,7 +53,7 @@ vmmem_status vmmem_block_alloc(vmmem_allocator *allocator, size_t nbytes, size_t
 
 vmmem_status vmmem_block_adopt(vmmem_allocator *allocator, void *ptr, vmmem_block **block) {
     struct found_block found;
-    if (!allocator_find(allocator, ptr, &found) || found.base != ptr)
+    if (!allocator_find(allocator, ptr, &found) || found.base != ptr || found.exempt)
         return fail(VMMEM_INVALID_POINTER, "ptr %p does not start a live block of this allocator",
                     ptr);
     return create_block(owned(allocator, ptr, found.nbytes), block);

@@ -24,6 +24,9 @@ vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit)
         allocator_shrink(allocator, limit);
         allocator_read_stats(allocator, &stats);
     }
+    if (allocator->limits_block_bytes)
+        stats.reserved_bytes = stats.live_bytes =
+            saturating_sub(stats.live_bytes, allocator->exempt_bytes);
     bool fits = stats.reserved_bytes <= limit;
     if (fits) {
         allocator->limit = limit;
@@ -47,7 +50,7 @@ bool vmmem_allocator_has_auto_limit(vmmem_allocator *allocator) {
 }
 
 vmmem_status vmmem_allocator_set_auto_limit(vmmem_allocator *allocator) {
-    if (allocator->type != VMMEM_POOLED || !allocator->backend->properties.has_system_pages)
+    if (!allocator_pools_pageable_memory(allocator))
         return fail(VMMEM_INVALID_ARGUMENT,
                     "limit can be \"auto\" only for a pool of the CPU's own memory");
     allocator_lock(allocator);

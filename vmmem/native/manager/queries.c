@@ -1,5 +1,6 @@
 /* Questions about the library, an allocator and its blocks. */
 #include "core/allocator.h"
+#include "support/error.h"
 
 const char *vmmem_version(void) { return VMMEM_VERSION; }
 
@@ -27,6 +28,29 @@ void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
     allocator_lock(allocator);
     allocator_read_stats(allocator, stats);
     allocator_unlock(allocator);
+}
+
+bool vmmem_allocator_try_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
+    if (!allocator_try_lock(allocator))
+        return false;
+    allocator_read_stats(allocator, stats);
+    allocator_unlock(allocator);
+    return true;
+}
+
+vmmem_status vmmem_allocator_observe(vmmem_allocator *allocator, double seconds,
+                                     bool (*observer)(void *context), void *context) {
+    if (!allocator_pools_pageable_memory(allocator) || !observer || !(seconds > 0 && seconds < 1e9))
+        return fail(VMMEM_INVALID_ARGUMENT, "observing needs a pool of the CPU's own memory, a "
+                                            "function, and an interval above 0 seconds");
+    allocator_lock(allocator);
+    bool vacant = !allocator->decay.observer.call;
+    if (vacant) {
+        allocator->decay.observer = (struct observer){observer, context, seconds, 0};
+        allocator->decay.observer_waits = true;
+    }
+    allocator_unlock(allocator);
+    return vacant ? VMMEM_OK : fail(VMMEM_INVALID_ARGUMENT, "the pool has an observer already");
 }
 
 uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator) { return allocator->refusals; }

@@ -34,7 +34,7 @@ void *vmmem_raw_alloc(int device_type, int device_id, size_t nbytes, size_t alig
 
 vmmem_allocator *vmmem_owner_of(const void *ptr) {
     const struct map_entry *entry = address_map_get(&process_map, (uintptr_t)ptr);
-    return entry ? entry->owner : registry_find_owner(ptr, true);
+    return entry && !entry->exempt ? entry->owner : registry_find_owner(ptr, true);
 }
 
 static NOINLINE void free_to_owner(void *ptr) {

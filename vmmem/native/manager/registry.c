@@ -1,5 +1,6 @@
 #include "manager/registry.h"
 
+#include "manager/python_fork.h"
 #include "pool/cache_table.h"
 
 pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -39,7 +40,7 @@ static void after_fork(enum fork_phase phase) {
     }
     pthread_mutex_unlock(&cache_table_lock);
     pthread_mutex_unlock(&registry_lock);
-    if (phase == FORK_PARENT)
+    if (phase == FORK_PARENT && !python_resumes_decay())
         vmmem_decay_resume();
 }
 
@@ -89,7 +90,8 @@ vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
     pthread_mutex_lock(&registry_lock);
     for_each_allocator(allocator) {
         struct found_block block;
-        if (allocator_find(allocator, ptr, &block) && (!at_start || block.base == ptr)) {
+        if (allocator_find(allocator, ptr, &block) && !block.exempt &&
+            (!at_start || block.base == ptr)) {
             owner = allocator;
             break;
         }

@@ -13,7 +13,9 @@ extern pthread_mutex_t registry_lock;
 void registry_add(vmmem_allocator *allocator);
 void registry_remove(vmmem_allocator *allocator);
 
-/* The allocator with a live block that contains `ptr`, or NULL. That block keeps it alive. */
+/* The allocator with a live block that contains `ptr`, or NULL. That block keeps it alive. An
+ * exempt block does not count: it stands for malloc's, and another allocator may have taken it from
+ * there. */
 vmmem_allocator *registry_find_owner(const void *ptr, bool at_start);
 
 /* Releases the idle memory of one device's allocators, or of all if it is NULL. */

@@ -137,7 +137,10 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         .slack = size - nbytes,
     };
     lock_and_merge_counters(pool, cache_of_this_thread(pool));
-    placement.may_add_granule = pool_pads_to_stagger(pool) && request->effort != EFFORT_LAST;
+    vmmem_allocator *allocator = pool->layer.allocator;
+    allocator->limits_block_bytes |= request->exempt;
+    placement.may_add_granule =
+        request->exempt || (pool_pads_to_stagger(pool) && request->effort != EFFORT_LAST);
     vmmem_status status;
     bool flushed_all = false;
     do
@@ -145,7 +148,9 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
     while (unlikely(status == VMMEM_OUT_OF_MEMORY) && reclaim_cached_slots(pool, &flushed_all));
     struct span *span = placement.span;
     if (likely(status == VMMEM_OK)) {
-        span->entry.owner = pool->layer.allocator;
+        span->entry.owner = allocator;
+        span->entry.exempt = request->exempt;
+        allocator->exempt_bytes += request->exempt ? span->size : 0;
         span->requested = request->nbytes;
         span->offset = (uint16_t)placement.offset;
         span->wants_huge_pages = placement.wants_huge_pages;
@@ -154,7 +159,7 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         *ptr = (void *)block_start(span);
         pool_unpoison(pool, block_start(span), request->nbytes);
     }
-    allocator_unlock(pool->layer.allocator);
+    allocator_unlock(allocator);
     if (status == VMMEM_OK && zero) {
         clear_block((uintptr_t)*ptr, request->nbytes, placement.claimed);
         request->zero = false;
@@ -167,6 +172,7 @@ static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
     if (block_start(span) != (uintptr_t)ptr)
         return false;
     count_free(&pool->layer.stats, span->requested);
+    pool->layer.allocator->exempt_bytes -= span->entry.exempt ? span->size : 0;
     pool_note_freed(pool, span->requested);
     pool_set_map_cells(pool, span, NULL);
     pool_poison(pool, span_start(span), span->size);
@@ -195,7 +201,7 @@ vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr
     ASSERT(is_power_of_two(request->alignment) && request->alignment >= SLOT_UNIT);
     if (!request->arena)
         request->arena = &pool->shared;
-    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE;
+    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE && !request->exempt;
     vmmem_status status = small ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
     /* Another hole may need fewer new pages than the one that was tried. */
     request->last_effort_may_help |= request->over_limit;

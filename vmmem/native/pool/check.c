@@ -3,7 +3,7 @@
 #include "support/error.h"
 
 struct tally {
-    size_t free_spans, placed_bytes;
+    size_t free_spans, placed_bytes, exempt_bytes;
     size_t live_blocks, live_bytes;
     size_t cached_slots, partial_slabs, class_bytes[CLASS_COUNT];
     size_t cache_capacity, active_caches;
@@ -57,6 +57,7 @@ static vmmem_status check_block(struct pool *pool, const struct span *span, stru
         VERIFY(address_map_get(pool->map, address) == &span->entry);
     tally->live_blocks++;
     tally->live_bytes += span->requested;
+    tally->exempt_bytes += span->entry.exempt ? span->size : 0;
     return VMMEM_OK;
 }
 
@@ -194,12 +195,13 @@ static vmmem_status check_structures(struct pool *pool) {
 
     const vmmem_stats *stats = &pool->layer.stats;
     VERIFY(found.placed_bytes == pool->placed_bytes);
+    VERIFY(found.exempt_bytes == pool->layer.allocator->exempt_bytes);
     VERIFY(found.live_blocks == stats->allocs - stats->frees);
     VERIFY(found.live_bytes == stats->live_bytes);
     VERIFY(found.idle_pages == pool->pages.idle);
     VERIFY(found.resident_pages == pool->pages.resident);
     VERIFY(found.resident_pages <= pool->pages.peak_resident);
-    VERIFY(found.resident_pages <= pool_pages_in(pool, pool->layer.allocator->limit));
+    VERIFY(found.resident_pages <= pool_page_limit(pool));
     return VMMEM_OK;
 }
 

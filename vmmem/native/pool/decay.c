@@ -51,8 +51,7 @@ bool pool_decay(struct layer *layer) {
         pool_trim_segments(pool, saturating_sub(pool->pages.idle, STEP_PAGES), cutoff);
     if (pool->pages.resident < before) {
         /* The spike is over, so it no longer says how far the pool should grow. */
-        pool->peak_placed_bytes =
-            min_size(pool->peak_placed_bytes, pool->pages.resident << pool->page_shift);
+        pool->peak_placed_bytes = min_size(pool->peak_placed_bytes, pool_reserved_bytes(pool));
         pool_forget_headroom(pool);
         if (!pool->pages.idle)
             pool_release_unused_addresses(pool);

@@ -1,6 +1,10 @@
 /* Finding the live block around any address, and listing all the live blocks. */
 #include "pool/pool.h"
 
+static struct found_block block_in(const struct span *span) {
+    return (struct found_block){(void *)block_start(span), span->requested, span->entry.exempt};
+}
+
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block) {
     struct pool *pool = as_pool(layer);
     ASSERT_POOL_LOCKED(pool);
@@ -16,15 +20,15 @@ bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block
     if (!entry)
         return false;
     if (!entry->slot_size) {
-        *block =
-            (struct found_block){(void *)block_start(as_span(entry)), as_span(entry)->requested};
+        *block = block_in(as_span(entry));
         return true;
     }
     struct slab *slab = as_slab(entry);
     if (address >= span_end(slab->span))
         return false;
     struct slot slot;
-    block->base = (void *)slab_slot_address(slab, slab_index_of(slab, address));
+    *block =
+        (struct found_block){.base = (void *)slab_slot_address(slab, slab_index_of(slab, address))};
     return slab_live_slot(slab, block->base, &slot, &block->nbytes);
 }
 
@@ -42,7 +46,7 @@ void pool_visit(struct layer *layer, block_visitor visit, void *context) {
     for_each_range(range, as_pool(layer)) {
         for (const struct span *span = range->first; span; span = span->right) {
             if (span->kind == SPAN_BLOCK)
-                visit(context, (struct found_block){(void *)block_start(span), span->requested});
+                visit(context, block_in(span));
             else if (span->kind == SPAN_SLAB)
                 visit_slots(span->slab, visit, context);
         }

@@ -148,7 +148,7 @@ static size_t page_budget(const struct pool *pool, const struct request *request
 static struct claim claim_for(const struct pool *pool, const struct request *request, size_t more) {
     return (struct claim){
         .budget = page_budget(pool, request, more),
-        .limit = pool_pages_in(pool, pool->layer.allocator->limit),
+        .limit = pool_page_limit(pool),
     };
 }
 
@@ -240,13 +240,23 @@ bool pool_claim_window(struct pool *pool, struct window window, size_t more,
            pages_claim(&pool->pages, &pool->shared.idle, window, &claim) == VMMEM_OK;
 }
 
+bool pool_admits(struct pool *pool, struct request *request, size_t more) {
+    const vmmem_allocator *allocator = pool->layer.allocator;
+    if (request->exempt)
+        return true;
+    request->over_limit =
+        allocator->limits_block_bytes && pool_limited_bytes(pool) + more > allocator->limit;
+    request->no_headroom = !pool_has_headroom(pool, more);
+    return !request->over_limit && !request->no_headroom;
+}
+
 vmmem_status pool_place(struct pool *pool, struct request *request, struct placement *placement) {
     ASSERT_POOL_LOCKED(pool);
     ASSERT(placement->size && is_aligned(placement->size, GRANULE));
     ASSERT(is_power_of_two(placement->alignment) && placement->alignment >= GRANULE);
-    request->no_headroom = !pool_has_headroom(pool, placement->size);
-    if (unlikely(request->no_headroom))
+    if (unlikely(!pool_admits(pool, request, placement->size)))
         return VMMEM_OUT_OF_MEMORY;
+    allocator_note_use(pool->layer.allocator);
     struct span *hole;
     if (unlikely(!claim_warm_hole(pool, request->arena, placement, &hole)))
         TRY(claim_hole(pool, request, placement, &hole));

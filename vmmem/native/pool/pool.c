@@ -43,7 +43,7 @@ static void pool_destroy(struct layer *layer) {
 static void pool_read_stats(struct layer *layer, vmmem_stats *stats) {
     struct pool *pool = as_pool(layer);
     caches_add_stats(pool, stats);
-    stats->reserved_bytes = pool->pages.resident << pool->page_shift;
+    stats->reserved_bytes = pool_reserved_bytes(pool);
     stats->peak_reserved_bytes = pool->pages.peak_resident << pool->page_shift;
     stats->backend_allocs = pool->pages.commits;
     stats->page_moves = pool->pages.moves;

@@ -127,10 +127,14 @@ static inline void pool_note_change(struct pool *pool, struct range *range, uint
     pool->last_change = max_size(pool->last_change, pool->pages.now);
 }
 
+static inline size_t pool_reserved_bytes(const struct pool *pool) {
+    return pool->pages.resident << pool->page_shift;
+}
+
 /* The reserved bytes that are not live, as far as the threads have reported. */
 static inline size_t pool_spare_bytes(const struct pool *pool) {
     int64_t live = (int64_t)pool->layer.stats.live_bytes;
-    return saturating_sub(pool->pages.resident << pool->page_shift, live < 0 ? 0 : (size_t)live);
+    return saturating_sub(pool_reserved_bytes(pool), live < 0 ? 0 : (size_t)live);
 }
 
 static inline void pool_note_freed(struct pool *pool, size_t nbytes) {
@@ -179,6 +183,17 @@ static inline bool pool_pads_to_stagger(const struct pool *pool) {
     return pool->staggers && pool->layer.allocator->limit == VMMEM_UNLIMITED;
 }
 
+/* The placed bytes that a limit applies to. */
+static inline size_t pool_limited_bytes(const struct pool *pool) {
+    return pool->placed_bytes - pool->layer.allocator->exempt_bytes;
+}
+
+/* The most pages that may be resident. */
+static inline size_t pool_page_limit(const struct pool *pool) {
+    const vmmem_allocator *allocator = pool->layer.allocator;
+    return pool_pages_in(pool, allocator->limits_block_bytes ? SIZE_MAX : allocator->limit);
+}
+
 /* A thread cache serves calls before they enter the stack, so it would hide them from any layer
  * around the pool. It could also hold more than a small cache limit allows. */
 static inline bool pool_uses_caches(const struct pool *pool) {
@@ -193,7 +208,11 @@ static inline bool pool_uses_caches(const struct pool *pool) {
 vmmem_status pool_place(struct pool *pool, struct request *request, struct placement *placement);
 void pool_unplace(struct pool *pool, struct span *span);
 
-/* The next three are the steps of placing, for resizing.c. */
+/* The next four are the steps of placing, for resizing.c. */
+
+/* Whether the limits allow `more` placed bytes. If not, the request says which refused. A limit on
+ * pages is applied later, when they are claimed. */
+bool pool_admits(struct pool *pool, struct request *request, size_t more);
 
 /* What the default allocator would do about a block at [start, start + size). */
 struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge);

@@ -111,6 +111,7 @@ static struct span *grow_by_moving(struct pool *pool, struct span *span, size_t 
 
     struct span *moved = heap_carve(heap, hole, start, size, SPAN_BLOCK);
     moved->entry.owner = span->entry.owner;
+    moved->entry.exempt = span->entry.exempt;
     moved->offset = span->offset;
     moved->wants_huge_pages = span->wants_huge_pages;
     pool_count_placed(pool, target, more);
@@ -131,8 +132,10 @@ void *pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
     struct span *span = as_span(entry), *resized = span;
     ASSERT(span->arena == &pool->shared && block_start(span) == (uintptr_t)ptr);
     size_t former = span->requested, size = align_up(span->offset + nbytes, GRANULE);
-    bool grows = size > span->size;
-    if (!heap_prepare(heap_of(span)) || (grows && !pool_has_headroom(pool, size - span->size)))
+    size_t former_size = span->size;
+    bool grows = size > former_size;
+    struct request request = {.exempt = entry->exempt};
+    if (!heap_prepare(heap_of(span)) || (grows && !pool_admits(pool, &request, size - former_size)))
         return NULL;
 
     pool_set_map_cells(pool, span, NULL);
@@ -144,6 +147,7 @@ void *pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
             cache_merge_counters(pool, cache);
         count_free(&layer->stats, former);
         count_alloc(&layer->stats, nbytes);
+        layer->allocator->exempt_bytes += request.exempt ? size - former_size : 0;
         pool_poison(pool, (uintptr_t)ptr, former);
         span = resized;
         span->requested = nbytes;

@@ -47,12 +47,9 @@ void pool_trim_segments(struct pool *pool, size_t keep, tick_count cutoff) {
     }
 }
 
-static size_t reserved_bytes(const struct pool *pool) {
-    return pool->pages.resident << pool->page_shift;
-}
-
 static size_t room_below(const struct pool *pool, size_t bound) {
-    return saturating_sub(bound, reserved_bytes(pool) + pool->layer.allocator->bytes_being_taken);
+    return saturating_sub(bound,
+                          pool_reserved_bytes(pool) + pool->layer.allocator->bytes_being_taken);
 }
 
 static size_t rounded_size(size_t needed) {
@@ -66,7 +63,7 @@ static void make_room(struct pool *pool, size_t size) {
     size_t peak = max_size(pool->peak_placed_bytes, pool->placed_bytes + size);
     size_t bound =
         min_size(peak + peak / SLACK_SHARE + SMALL_SEGMENT, pool->layer.allocator->limit);
-    size_t excess = saturating_sub(reserved_bytes(pool) + size, bound);
+    size_t excess = saturating_sub(pool_reserved_bytes(pool) + size, bound);
     pool_trim_segments(
         pool, saturating_sub(pool->pages.idle, pool_pages_in(pool, excess + SEGMENT_PAGE - 1)),
         pool->pages.now);
@@ -101,7 +98,7 @@ vmmem_status pool_add_segment(struct pool *pool, struct request *request, struct
         return backend_fail_overlap(raw);
     }
     /* The limit may have been lowered while the lock was released. */
-    request->over_limit = reserved_bytes(pool) + size > allocator->limit;
+    request->over_limit = pool_reserved_bytes(pool) + size > allocator->limit;
     if (request->over_limit) {
         pool_dispose_of_range(pool, range);
         return VMMEM_OUT_OF_MEMORY;

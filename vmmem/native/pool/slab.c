@@ -30,7 +30,7 @@ _Static_assert(HEADROOM_SHARE >= 2 * PLAIN_CLASSES, "a slab of every class fits 
  * ones again, because small slabs waste more in their tails. */
 static size_t largest_slab_allowed(const struct pool *pool, unsigned size_class) {
     size_t limit = align_down(pool->layer.allocator->limit, pool_page_size(pool));
-    size_t headroom = saturating_sub(limit, pool->placed_bytes);
+    size_t headroom = saturating_sub(limit, pool_limited_bytes(pool));
     return max_size(headroom / HEADROOM_SHARE, pool->class_bytes[size_class] / 2);
 }
 
@@ -108,7 +108,7 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     slab->span->slab = slab;
     slab->entry = (struct map_entry){pool->layer.allocator,
                                      span_start(slab->span) + placement.offset - slot_size,
-                                     (uint32_t)slot_size};
+                                     (uint32_t)slot_size, false};
     slab->reciprocal = ((uint64_t)1 << RECIPROCAL_BITS) / slot_size + 1;
     slab->size_class = (uint16_t)size_class;
     slab->slots = (uint16_t)slots;

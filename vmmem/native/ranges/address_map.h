@@ -17,6 +17,7 @@ struct map_entry {
     struct vmmem_allocator *owner;
     uintptr_t start;
     uint32_t slot_size; /* 0 for a large block */
+    bool exempt;        /* from vmmem_exempt_alloc */
 };
 
 typedef _Atomic(struct map_entry *) map_cell;

@@ -7,8 +7,6 @@
 
 #include "support/system_files.h"
 
-enum { LINE_BYTES = 2048 };
-
 /* The process's group in one hierarchy, from a line of /proc/self/cgroup. */
 struct membership {
     const char *root;
@@ -103,13 +101,6 @@ static bool visit_mount(const struct membership *member, char *line) {
     return true;
 }
 
-static bool read_line(FILE *file, char line[LINE_BYTES]) {
-    if (!file || !fgets(line, LINE_BYTES, file))
-        return false;
-    line[strcspn(line, "\n")] = '\0';
-    return true;
-}
-
 static bool is_mounted_at(const struct membership *member, const char *mount) {
     struct path folder = join(member->root, mount, member->group);
     return access(join(folder.text, limit_file(member), "").text, R_OK) == 0;
@@ -123,13 +114,12 @@ static void visit_hierarchy(const struct membership *member) {
         return;
     }
 
-    char line[LINE_BYTES];
     bool found = false;
-    FILE *mounts = fopen(join(member->root, "/proc/self/mountinfo", "").text, "re");
-    while (read_line(mounts, line))
+    struct line_reader mounts;
+    lines_open(&mounts, join(member->root, "/proc/self/mountinfo", "").text);
+    for (char *line; (line = lines_next(&mounts));)
         found |= visit_mount(member, line);
-    if (mounts)
-        fclose(mounts);
+    lines_close(&mounts);
     if (found)
         return;
 
@@ -139,11 +129,10 @@ static void visit_hierarchy(const struct membership *member) {
 }
 
 void cgroup_visit(const char *root, cgroup_visitor visit, void *context) {
-    char line[LINE_BYTES];
-    FILE *groups = fopen(join(root, "/proc/self/cgroup", "").text, "re");
-    while (read_line(groups, line)) {
+    struct line_reader groups;
+    lines_open(&groups, join(root, "/proc/self/cgroup", "").text);
+    for (char *group; (group = lines_next(&groups));) {
         /* A line is "id:controllers:group". */
-        char *group = line;
         strsep(&group, ":");
         const char *controllers = strsep(&group, ":");
         if (!group || (*controllers && !lists_memory(controllers)))
@@ -152,8 +141,7 @@ void cgroup_visit(const char *root, cgroup_visitor visit, void *context) {
         if (*controllers) /* A controller that version 1 has is in no other hierarchy. */
             break;
     }
-    if (groups)
-        fclose(groups);
+    lines_close(&groups);
 }
 
 static void keep_lowest_limit(void *lowest, const struct cgroup *group) {

@@ -1,16 +1,50 @@
 #include "support/system_files.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
+
+void lines_open(struct line_reader *reader, const char *path) {
+    reader->file = open(path, O_RDONLY | O_CLOEXEC);
+    reader->start = reader->end = 0;
+}
+
+void lines_close(struct line_reader *reader) {
+    if (reader->file >= 0)
+        close(reader->file);
+}
+
+/* Returns false at the end of the file, or if the buffer is full. */
+static bool read_more(struct line_reader *reader) {
+    memmove(reader->text, reader->text + reader->start, reader->end -= reader->start);
+    reader->start = 0;
+    size_t room = LINE_BYTES - 1 - reader->end;
+    ssize_t count = reader->file < 0 ? 0 : read(reader->file, reader->text + reader->end, room);
+    reader->end += count > 0 ? (size_t)count : 0;
+    return count > 0;
+}
+
+char *lines_next(struct line_reader *reader) {
+    char *newline;
+    while (!(newline = memchr(reader->text + reader->start, '\n', reader->end - reader->start)) &&
+           read_more(reader))
+        continue;
+    if (reader->start == reader->end)
+        return NULL;
+    char *line = reader->text + reader->start;
+    size_t end = newline ? (size_t)(newline - reader->text) : reader->end;
+    reader->text[end] = '\0';
+    reader->start = end + (newline != NULL);
+    return line;
+}
 
 bool read_first_line(const char *path, char *line, size_t capacity) {
-    FILE *file = fopen(path, "re");
-    bool read = file && fgets(line, (int)capacity, file);
-    if (file)
-        fclose(file);
-    if (!read)
-        *line = '\0';
-    return read;
+    struct line_reader reader;
+    lines_open(&reader, path);
+    const char *first = lines_next(&reader);
+    snprintf(line, capacity, "%s", first ? first : "");
+    lines_close(&reader);
+    return first;
 }
 
 static size_t parse_number(const char *text, size_t fallback) {
@@ -26,15 +60,13 @@ size_t read_number(const char *path, size_t fallback) {
 }
 
 void read_fields(const char *path, const char *const *names, size_t *values) {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return;
-    for (char line[128]; fgets(line, sizeof line, file);) {
-        char *value = line;
-        const char *name = strsep(&value, " ");
+    struct line_reader reader;
+    lines_open(&reader, path);
+    for (char *value; (value = lines_next(&reader));) {
+        const char *name = strsep(&value, " \t");
         for (size_t index = 0; value && names[index]; index++)
             if (strcmp(name, names[index]) == 0)
                 values[index] = parse_number(value, values[index]);
     }
-    fclose(file);
+    lines_close(&reader);
 }
