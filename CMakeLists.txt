@@ -70,9 +70,27 @@ target_link_libraries(vmmem PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(vmmem PRIVATE
   "LINKER:--version-script=${native}/exports.map,-z,nodelete,-Bsymbolic-functions")
 
+# A library for LD_PRELOAD, made of one folder and any further sources. It finds libvmmem beside it.
+function(add_preloaded_library name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${native}/${folder}/*.c)
+  add_library(${name} SHARED ${sources} ${ARGN})
+  target_include_directories(${name} PRIVATE ${native})
+  target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
+  # The compiler must not turn the code of one malloc function into a call of another. Nor may a
+  # sanitizer check it, because it runs while that starts.
+  target_compile_options(${name} PRIVATE -fno-builtin -fno-plt $<$<BOOL:${VMMEM_SANITIZE}>:-fno-sanitize=all>)
+  target_link_libraries(${name} PRIVATE vmmem Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_options(${name} PRIVATE "LINKER:-z,now,-z,nodelete")
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN")
+endfunction()
+
+add_preloaded_library(vmmem_malloc preload)
+set_target_properties(vmmem_malloc PROPERTIES EXPORT_NAME malloc)
+
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(vmmemConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS vmmem EXPORT vmmem LIBRARY DESTINATION ${library_dir} ${namelink})
+install(TARGETS vmmem_malloc EXPORT vmmem LIBRARY DESTINATION ${library_dir})
 install(DIRECTORY ${native}/include/ DESTINATION ${include_dir})
 install(EXPORT vmmem FILE vmmemConfig.cmake NAMESPACE vmmem:: DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/vmmemConfigVersion.cmake DESTINATION ${package_dir})
@@ -111,5 +129,7 @@ if(SKBUILD)
   target_include_directories(vmmem_planner PRIVATE ${native})
   target_link_libraries(vmmem_planner PRIVATE Threads::Threads m)
 
-  install(TARGETS _ext vmmem_hooks vmmem_planner LIBRARY DESTINATION ${library_dir})
+  add_preloaded_library(vmmem_run run ${native}/support/system_files.c)
+
+  install(TARGETS _ext vmmem_hooks vmmem_planner vmmem_run LIBRARY DESTINATION ${library_dir})
 endif()

@@ -22,7 +22,7 @@ from vmmem.errors import (
 )
 from vmmem.manager import MemoryManager, use_allocator
 from vmmem.native._ext import empty, zeros
-from vmmem.native.binding import include_dir, library_path
+from vmmem.native.binding import include_dir, library_path, preload_path
 from vmmem.native.binding import lib as _lib
 from vmmem.storage.copies import array
 from vmmem.storage.dlpack import from_dlpack
@@ -67,6 +67,7 @@ __all__ = [
     "include_dir",
     "library_path",
     "pinned",
+    "preload_path",
     "register_backend",
     "use_allocator",
     "zeros",

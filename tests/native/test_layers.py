@@ -10,7 +10,7 @@ from support import ROOT, TESTS, compile_c, layers, library_files, library_flags
 NATIVE = ROOT / "vmmem/native"
 CC = os.environ.get("CC", "cc")
 # These are built apart, and use the library only through vmmem.h.
-NOT_IN_THE_LIBRARY = {"extension", "hooks", "planner", "include", "__pycache__"}
+NOT_IN_THE_LIBRARY = {"extension", "hooks", "planner", "preload", "run", "include", "__pycache__"}
 
 
 def compile_object(source, native, folder):

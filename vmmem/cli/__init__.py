@@ -22,18 +22,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    prefix, runs_program = "vmmem", False
+    prefix = "vmmem"
     try:
         with console.checked_stdout():
             args = _parser().parse_args(argv)
-            prefix, runs_program = f"vmmem {args.command}", args.command == "run"
-            if not runs_program:
-                status: int = _COMMANDS[args.command].execute(args)
-                return status
-        return run.execute(args)  # standard output belongs to the program
+            prefix = f"vmmem {args.command}"
+            status: int = _COMMANDS[args.command].execute(args)
+            return status
     except KeyboardInterrupt:
-        if runs_program:
-            raise  # so that the program ends as it would under python
         return _INTERRUPTED
     except (vmmem.Error, OSError, MemoryError) as error:
         console.print_to_stderr(f"{prefix}: error: {console.explain(error)}")

@@ -30,6 +30,18 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
+def size_or_none(text: str) -> str:
+    """A size or "none", as ``VMMEM_CACHE_LIMIT`` takes it."""
+    return text if text == "none" else str(size(text))
+
+
+def seconds_or_none(text: str) -> str:
+    """Seconds or "none", as ``VMMEM_DECAY`` takes them."""
+    if text != "none" and seconds(text) > 1e18:
+        raise argparse.ArgumentTypeError(f"{text!r} is too long; say none to keep idle memory")
+    return text if text == "none" else f"{abs(seconds(text)):f}"
+
+
 def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", metavar="FILE", help="CSV with id,lower,upper,size; plain or gzipped"

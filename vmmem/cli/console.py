@@ -2,18 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from vmmem.lifetimes.writing import flush_printed_text
-
 ERROR_STATUS = 2
-
-# Far above the numbers that a program's own files get first.
-_LOWEST_COPY = 100
 
 
 def explain(error: Exception) -> str:
@@ -81,51 +75,3 @@ def checked_stdout() -> Iterator[None]:
             yield
         finally:
             output.flush()
-
-
-def _identity(descriptor: int) -> tuple[int, int] | None:
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-class InheritedFile:
-    """The file that a descriptor leads to before the user's program starts.
-
-    A program that closes descriptor 2 gets that number for the next file it opens, and a message
-    written there would damage that file. So we keep a copy of the descriptor. The program can
-    close the copy too, so a number is used only if it still leads to the same file.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._identity = _identity(descriptor)
-        self._original = descriptor
-        self._copy: int | None = None
-        with contextlib.suppress(OSError):  # it is closed, or the limit on descriptors is low
-            self._copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _LOWEST_COPY)
-        # A daemon that kept the copy would keep the reader of a pipe waiting.
-        os.register_at_fork(after_in_child=self._close_copy)
-
-    def _close_copy(self) -> None:
-        if self._copy is not None and _identity(self._copy) == self._identity:
-            os.close(self._copy)
-        self._copy = None
-
-    def descriptor(self) -> int | None:
-        """A descriptor for the file, unless the program has closed them all."""
-        for number in self._original, self._copy:
-            if self._identity and number is not None and _identity(number) == self._identity:
-                return number
-        return None
-
-    def print(self, line: str) -> None:
-        """Write a line, if that is still possible."""
-        if (descriptor := self.descriptor()) is not None:
-            flush_printed_text(descriptor)
-            with (
-                contextlib.suppress(OSError),
-                open(descriptor, "w", errors="backslashreplace", closefd=False) as file,
-            ):
-                file.write(line + "\n")

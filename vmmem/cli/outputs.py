@@ -48,6 +48,7 @@ def _is_plan(head: str) -> bool:
 
 TRACE = Kind("a recorded trace", _TRACE_HEADER.match)
 PLAN = Kind("a plan", _is_plan)
+STATS = Kind("a file from --stats", re.compile(r'{"time": [0-9.]+, "pid": ').match)
 REPORT = Kind("a vmmem report", _REPORT_START.match)
 
 

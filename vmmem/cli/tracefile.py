@@ -1,52 +1,65 @@
-"""The recording that ``vmmem run --trace`` makes, and the file that it goes to."""
+"""Saves the recording of one process of ``vmmem run --trace``.
 
-import contextlib
+This runs in an interpreter of its own, which that process starts as it ends. native/run/trace.c
+gives the reason, and is the other end of the standard streams.
+"""
+
 import errno
 import os
-import warnings
-from collections.abc import Callable
+import signal
+import struct
+import sys
 
-from vmmem.allocators import Allocator
 from vmmem.cli import console, outputs
 from vmmem.errors import Error
-from vmmem.lifetimes.writing import named_descriptor
-from vmmem.tracing.recording import record
+from vmmem.tracing.recording import EVENT_BYTES, Log, pair_up
+
+_HEADER = struct.Struct("4Q")
+_CPU_ALIGNMENT = 64
 
 
-class TraceFile:
-    """Records ``pool`` from now until :meth:`save`."""
+def _read(nbytes: int) -> bytes:
+    if len(received := sys.stdin.buffer.read(nbytes)) < nbytes:
+        raise OSError(errno.EPIPE, "the process was killed while it sent its log")
+    return received
 
-    def __init__(self, path: str, pool: Allocator, max_bytes: int) -> None:
-        self.saved = False
-        # The program may change its folder, and close or reuse its descriptors.
-        self._path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        named = named_descriptor(path)
-        self._inherited = (
-            console.InheritedFile(named.number) if named and named.in_this_process else None
-        )
-        self._pool, self._recording = pool, contextlib.ExitStack()
-        self._trace = self._recording.enter_context(record(pool, max_bytes=max_bytes))
 
-    def _destination(self) -> str:
-        if not self._inherited:
-            outputs.check(self._path, outputs.TRACE)  # the program may have written a file there
-            return self._path
-        if (descriptor := self._inherited.descriptor()) is None:
-            raise OSError(errno.EBADF, "the program closed it", self._path)
-        unchanged = named_descriptor(self._path) == (descriptor, True)
-        return self._path if unchanged else f"/proc/self/fd/{descriptor}"
+def _receive_log() -> Log:
+    count, missed, text_start, text_bytes = _HEADER.unpack(_read(_HEADER.size))
+    events, text = _read(count * EVENT_BYTES), _read(text_bytes)
 
-    def save(self, say: Callable[[str], None]) -> None:
-        """End the recording, write it, and ``say`` how that went."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._recording.close()
-            if missed := self._trace.missed:
-                say(f"the trace is full, and missed {missed:,} events; raise --trace-memory")
-            self._pool.limit = None  # saving uses NumPy, which allocates from this pool
-            self._trace.save(self._destination())
-        except (Error, OSError, MemoryError) as error:
-            say(f"error: the trace was not saved: {console.explain(error)}")
-        else:
-            self.saved = True
-            say(f"{len(self._trace):,} buffers recorded in {self._path}")
+    def text_at(address: int) -> bytes:
+        return text[address - text_start : text.index(0, address - text_start)]
+
+    return Log.of(events, missed, text_at)
+
+
+def _with_pid(path: str, pid: str) -> str:
+    """For process 12, ``run.csv.gz`` gives ``run.12.csv.gz``."""
+    stem, suffix = os.path.splitext(path)
+    if suffix.lower() == ".gz":
+        stem, inner_suffix = os.path.splitext(stem)
+        suffix = inner_suffix + suffix
+    return f"{stem}.{pid}{suffix}"
+
+
+def save(path: str, to_stdout: bool, child_pid: str) -> None:
+    """``child_pid`` is empty for the first process, whose trace goes to ``path`` itself."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    path = _with_pid(path, child_pid) if child_pid else path
+    try:
+        log = _receive_log()
+        if log.missed:
+            console.print_to_stderr(
+                f"the trace is full, and missed {log.missed:,} events; raise --trace-memory"
+            )
+        if not to_stdout:
+            outputs.check(path, outputs.TRACE)  # the program may have written a file there
+        table = pair_up(log, _CPU_ALIGNMENT)
+        table.save("/dev/stdout" if to_stdout else path)
+    except (Error, OSError, MemoryError) as error:
+        console.print_to_stderr(f"error: the trace was not saved: {console.explain(error)}\nlost")
+    except KeyboardInterrupt:
+        console.print_to_stderr("error: the trace was not saved: it was interrupted\nlost")
+    else:
+        console.print_to_stderr(f"{len(table):,} buffers recorded in {path}\nsaved")

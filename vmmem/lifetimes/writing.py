@@ -68,7 +68,7 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
             os.unlink(temporary)
 
 
-def flush_printed_text(descriptor: int) -> None:
+def _flush_printed_text(descriptor: int) -> None:
     """What the program has already printed to the same file must come before our text."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # absent, closed or no file
@@ -79,7 +79,7 @@ def flush_printed_text(descriptor: int) -> None:
 def _open_binary(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     descriptor = named_descriptor(path)
     if descriptor and descriptor.in_this_process:
-        flush_printed_text(descriptor.number)
+        _flush_printed_text(descriptor.number)
         # Using the descriptor itself moves its position, so later output follows ours. One that
         # does not block is opened again instead, or a full pipe would make the write fail.
         if os.get_blocking(descriptor.number):

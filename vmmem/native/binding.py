@@ -111,6 +111,11 @@ def private_library(name: str) -> str:
     return os.path.join(os.path.dirname(_ext.__file__), f"libvmmem_{name}.so")
 
 
+def preload_path() -> str:
+    """The path of ``libvmmem_malloc.so``, for ``LD_PRELOAD``: see :doc:`preload`."""
+    return private_library("malloc")
+
+
 def include_dir() -> str:
     """The folder that holds ``vmmem.h``."""
     return os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, SupportsIndex
 
 import numpy as np
@@ -24,9 +24,10 @@ DEFAULT_MAX_BYTES = 256 * 2**20
 
 # A vmmem_event is four words.
 _PTR, _NBYTES, _ALIGNMENT, _LABEL, _WORDS = range(5)
+EVENT_BYTES = 8 * _WORDS
 
 
-class _Log(NamedTuple):
+class Log(NamedTuple):
     """A copy of the C library's log.
 
     It is made without NumPy, which may be hooked to an allocator that has just run out of memory.
@@ -36,17 +37,21 @@ class _Log(NamedTuple):
     labels: dict[int, str]
     missed: int
 
+    @classmethod
+    def of(cls, events: bytes, missed: int, text_at: Callable[[int], bytes]) -> Log:
+        """``text_at`` reads a label, given its address in the process that was recorded."""
+        texts = set(memoryview(events).cast("Q")[_LABEL::_WORDS]) - {0}
+        return cls(events, {text: text_at(text).decode(errors="replace") for text in texts}, missed)
 
-def _copy_log(handle: int) -> _Log:
+
+def _copy_log(handle: int) -> Log:
     count, missed = ctypes.c_size_t(), ctypes.c_uint64()
     address = lib.vmmem_recording_events(handle, count, missed)
-    events = bytes((ctypes.c_uint64 * (_WORDS * count.value)).from_address(address))
-    texts = set(memoryview(events).cast("Q")[_LABEL::_WORDS]) - {0}
-    labels = {text: ctypes.string_at(text).decode(errors="replace") for text in texts}
-    return _Log(events, labels, missed.value)
+    events = bytes((ctypes.c_char * (EVENT_BYTES * count.value)).from_address(address))
+    return Log.of(events, missed.value, ctypes.string_at)
 
 
-def _pair_up(log: _Log, usual_alignment: int) -> Lifetimes:
+def pair_up(log: Log, usual_alignment: int) -> Lifetimes:
     """Match each allocation in the log with its free, to give one buffer."""
     events = np.frombuffer(log.events, np.int64).reshape(-1, _WORDS)
     ptrs, is_alloc = events[:, _PTR], events[:, _ALIGNMENT] > 0
@@ -73,12 +78,12 @@ class Trace:
     """What :func:`record` has captured. It can be read inside the ``with`` block too."""
 
     def __init__(self, handle: int, usual_alignment: int) -> None:
-        self._source: int | _Log = handle
+        self._source: int | Log = handle
         self._usual_alignment = usual_alignment
         self._final: Lifetimes | None = None
         self._lock = threading.RLock()
 
-    def _log(self) -> _Log:
+    def _log(self) -> Log:
         with self._lock:
             return _copy_log(self._source) if isinstance(self._source, int) else self._source
 
@@ -86,7 +91,7 @@ class Trace:
         with self._lock:
             handle = self._source
             assert isinstance(handle, int)
-            self._source = _Log(b"", {}, 0)  # in case there is no memory for the copy
+            self._source = Log(b"", {}, 0)  # in case there is no memory for the copy
             try:
                 self._source = _copy_log(handle)
             finally:
@@ -98,7 +103,7 @@ class Trace:
         if self._final is not None:
             return self._final
         log = self._log()
-        table = _pair_up(log, self._usual_alignment)
+        table = pair_up(log, self._usual_alignment)
         if log is self._source:
             self._final = table
         return table

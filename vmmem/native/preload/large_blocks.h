@@ -1,0 +1,24 @@
+/* The requests that go to the pool. None of these calls changes errno or cancels the thread. */
+#pragma once
+
+#include "support/base.h"
+#include "vmmem.h"
+
+/* Up to this size, the next malloc's own caches do as well as the pool would. */
+#define SMALL_MAX (64 * KIB)
+
+/* `caller` is the address that the entry point will return to. */
+#define CALLER __builtin_return_address(0)
+
+/* Returns NULL if the next malloc should have the request. */
+void *large_alloc(size_t nbytes, size_t alignment, unsigned flags, const void *caller);
+
+/* The same, for a block of the next malloc's that grows. If it succeeds, it frees that block. */
+void *large_from_small(void *ptr, size_t nbytes, const void *caller);
+
+/* These two are for a block of the pool's. */
+void *large_realloc(void *ptr, size_t nbytes);
+void large_free(void *ptr);
+
+/* Gives the pool's idle memory back, and returns whether there was any. */
+bool large_trim(void);
