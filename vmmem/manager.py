@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
+import importlib
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
+from types import ModuleType
 from typing import TypeAlias, final
 
 from vmmem.allocators import Allocator, AllocatorType, as_allocator, as_allocator_type
 from vmmem.devices import Device, DeviceLike, as_device, cpu
-from vmmem.errors import InvalidValueError
+from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.native.binding import DEFAULT_TYPE, lib
 
@@ -112,22 +115,40 @@ _MANAGER: MemoryManager = object.__new__(MemoryManager)
 atexit.register(_MANAGER.clear)
 
 
+@functools.cache
+def _budgets() -> ModuleType:
+    """It loads the hooks, which a program that has no budget should not wait for."""
+    return importlib.import_module("vmmem.integrations._budgets")
+
+
 @contextlib.contextmanager
-def use_allocator(allocator: Allocator) -> Iterator[Allocator]:
+def use_allocator(allocator: Allocator, *, hosts: bool = False) -> Iterator[Allocator]:
     """Within a ``with`` block, take arrays on the allocator's device from it.
 
     This holds for Python calls in the present thread or task. Blocks may be nested, and may end in
     any order, as those in generators do; the latest one that is still open decides. A task that is
     created inside a block keeps the allocator, as it keeps any context variable.
+
+    With ``hosts``, the CPU tensors of NumPy, PyTorch, ONNX Runtime and TVM come from it too, until
+    the block ends: see :ref:`budgets`. Without it, they go on coming from where they did.
     """
     table = _table_for(as_allocator(allocator))
+    if not isinstance(hosts, bool):
+        raise InvalidTypeError(f"hosts must be True or False, got {hosts!r}")
+    budgets = _budgets() if hosts else None
+    if budgets:
+        budgets.prepare(allocator)
     _ext.watch_overrides()
     removed = False
     try:
         token = overrides.set((table, *filter(None, overrides.get())))
         try:
+            if budgets:
+                budgets.begin(table, allocator)
             yield allocator
         finally:
+            if budgets:
+                budgets.end(table)
             removed = _remove_override(table, token)
     finally:
         # Removing fails in another context than the block's own, as when asyncio closes an
@@ -135,6 +156,8 @@ def use_allocator(allocator: Allocator) -> Iterator[Allocator]:
         # out of force in every context that still holds it.
         if not removed:
             table.clear()
+            if budgets:
+                budgets.end(table)
 
 
 def _remove_override(table: _Table, token: Token[tuple[_Table, ...]]) -> bool:

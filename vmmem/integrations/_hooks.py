@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import functools
 import importlib
@@ -10,8 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from vmmem.allocators import Allocator
+from vmmem.allocators import Allocator, NaiveAllocator
 from vmmem.errors import HookError
+from vmmem.manager import overrides
 from vmmem.native.binding import private_library
 
 HOOKS_LIBRARY = private_library("hooks")
@@ -22,6 +24,10 @@ def native_hooks() -> ctypes.PyDLL:
     library = ctypes.PyDLL(HOOKS_LIBRARY)
     pointer, capsule, reason = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     prototypes: dict[str, tuple[Any, ...]] = {
+        "budgets_configure": (None, ctypes.py_object, ctypes.py_object, ctypes.c_size_t),
+        "budgets_open": (capsule, pointer),
+        "budgets_reread": (None,),
+        "hooks_have_budget": (ctypes.c_bool,),
         "numpy_handler": (capsule, pointer, capsule, ctypes.py_object),
         "numpy_uninstall": (None, capsule),
         "onnxruntime_select": (reason, pointer),
@@ -51,6 +57,13 @@ def require_version(host: str, version: str, oldest: str, too_new: str) -> None:
         raise HookError(
             f"{host} {version} is not supported: the hook needs at least {oldest}, below {too_new}"
         )
+
+
+def outside_budgets(probe: Callable[..., object], *arguments: object) -> None:
+    """Call a function that checks a new hook. A budget would take its allocations from the hook."""
+    context = contextvars.copy_context()
+    context.run(overrides.set, ())
+    context.run(probe, *arguments)
 
 
 def require_served(host: str, allocator: Allocator, address: int, likely_cause: str) -> None:
@@ -112,6 +125,7 @@ class Switch:
         self._select = select
         self._hooks: list[Hook] = []
         self._lock = threading.RLock()
+        self._in_place = False
 
     def install(self, kind: type[_H], allocator: Allocator, verify: Callable[[_H], object]) -> _H:
         hook = kind(allocator, self._remove)
@@ -119,11 +133,22 @@ class Switch:
             self._select(allocator)
             self._hooks.append(hook)
             try:
-                verify(hook)
+                outside_budgets(verify, hook)
             except BaseException:
                 hook.uninstall()
                 raise
+            self._in_place = True
         return hook
+
+    def put_in_place(self, verify: Callable[[Hook], object]) -> None:
+        """For a library whose native hook stays after uninstalling, and then serves budgets."""
+        with self._lock:
+            if not self._in_place:
+                self.install(Hook, NaiveAllocator("cpu"), verify).uninstall()
+
+    def latest(self) -> Hook | None:
+        with self._lock:
+            return self._hooks[-1] if self._hooks else None
 
     def _remove(self, hook: Hook) -> None:
         with self._lock:

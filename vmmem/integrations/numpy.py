@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -19,13 +21,19 @@ from vmmem.numpy_rule import huge_page_switch
 
 __all__ = ["NumPyHook", "install"]
 
-_SET_HANDLER_SLOT, _DEFAULT_HANDLER_SLOT = 304, 306
+_SET_HANDLER_SLOT, _GET_HANDLER_SLOT, _DEFAULT_HANDLER_SLOT = 304, 305, 306
 
-# The hooks that cover this thread or task, oldest first, each with the handler that it replaced.
-_covering: ContextVar[tuple[tuple[NumPyHook, object], ...]] = ContextVar("vmmem.numpy", default=())
+
+class _Cover(NamedTuple):
+    """One reason for which a thread or task has a handler of vmmem's: a hook, or a budget."""
+
+    in_force: Callable[[], bool]
+    handler: object
+    replaced: object
+
+
+_covers: ContextVar[tuple[_Cover, ...]] = ContextVar("vmmem.numpy", default=())  # oldest first
 _covering_new_threads: list[NumPyHook] = []
-_earlier_profiler: Any = None
-_new_threads_lock = threading.RLock()  # for changes to these two, and to threading's profiler
 
 
 def _api_slot(index: int) -> int:
@@ -37,20 +45,80 @@ def _api_slot(index: int) -> int:
     return int(get_pointer(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)[index])
 
 
-def _set_handler(capsule: object) -> object:
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-    return signature(_api_slot(_SET_HANDLER_SLOT))(capsule)
+@functools.cache
+def _api_function(slot: int, argument_count: int) -> Any:
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.py_object] * argument_count)
+    return signature(_api_slot(slot))
 
 
-def _cover_new_thread(frame: FrameType, event: Any, argument: object) -> None:
-    """A profiler that removes itself at once. Nothing else runs code as each new thread starts."""
-    if event != "call":
-        return
-    sys.setprofile(_earlier_profiler)
-    for hook in _covering_new_threads[-1:]:
-        hook._cover()
-    if _earlier_profiler:
-        _earlier_profiler(frame, event, argument)
+def _set_handler(capsule: object) -> None:
+    _api_function(_SET_HANDLER_SLOT, 1)(capsule)
+
+
+def _require_supported() -> None:
+    _hooks.require_version("NumPy", numpy.__version__, "2.0", "3")
+
+
+def _new_handler(allocator: Allocator | None) -> object:
+    default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
+    handle = allocator and allocator.handle
+    return _hooks.native_hooks().vmmem_numpy_handler(handle, default, huge_page_switch)
+
+
+def _add_cover(in_force: Callable[[], bool], handler: object) -> None:
+    replaced = _api_function(_GET_HANDLER_SLOT, 0)()
+    _covers.set((*_covers.get(), _Cover(in_force, handler, replaced)))
+    _set_handler(handler)
+    # Once any context variable is set, each ufunc searches for NumPy's error state, which
+    # costs small arrays 6%. Setting it to what it is lets Python cache the result.
+    numpy.seterr()
+
+
+def drop_ended_covers() -> None:
+    """Covers end in any order. One that remains takes over what the ended ones below it replaced."""
+    covers, kept, to_restore = _covers.get(), [], None
+    for cover in covers:
+        to_restore = to_restore or cover.replaced
+        if cover.in_force():
+            kept.append(cover._replace(replaced=to_restore))
+            to_restore = None
+    if to_restore:
+        _set_handler(to_restore)
+    if len(kept) < len(covers):
+        _covers.set(tuple(kept))
+
+
+@functools.cache
+def _handler_for_budgets_alone() -> object:
+    _require_supported()
+    return _new_handler(None)
+
+
+def cover_budget(in_force: Callable[[], bool]) -> None:
+    """Every handler of vmmem's serves budgets. A hook's is kept where there is one, so that a task
+    which outlives the budget goes back to that hook."""
+    handlers = [cover.handler for cover in _covers.get() if cover.in_force()]
+    _add_cover(in_force, handlers[-1] if handlers else _handler_for_budgets_alone())
+
+
+@functools.cache
+def _intercept_new_threads() -> None:
+    """Python has no hook for the start of a thread but the profiler's and the tracer's, which other
+    tools replace. So this wraps the method that each new thread calls before its ``run``."""
+    bootstrap = vars(threading.Thread)["_bootstrap_inner"]
+
+    @functools.wraps(bootstrap)
+    def cover_and_bootstrap(thread: Any) -> None:
+        # Whatever happens, the thread must go on: Thread.start is waiting for it.
+        with contextlib.suppress(Exception):
+            for hook in _covering_new_threads[-1:]:
+                if sys.version_info >= (3, 14):  # there, `run` gets a context of its own
+                    thread._context.run(hook.cover_thread)
+                else:
+                    hook.cover_thread()
+        bootstrap(thread)
+
+    threading.Thread._bootstrap_inner = cover_and_bootstrap  # type: ignore[attr-defined]
 
 
 class NumPyHook(_hooks.Hook):
@@ -58,50 +126,29 @@ class NumPyHook(_hooks.Hook):
 
     def __init__(self, allocator: Allocator) -> None:
         super().__init__(allocator, NumPyHook._uninstall)
-        default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
-        self._handler = _hooks.native_hooks().vmmem_numpy_handler(
-            allocator.handle, default, huge_page_switch
-        )
+        self._handler = _new_handler(allocator)
 
     def cover_thread(self) -> None:
         """Cover the calling thread too. Pass this as a thread pool's ``initializer``."""
         if not self.installed:
             raise HookError("this NumPy hook has been uninstalled")
-        self._cover()
-
-    def _cover(self) -> None:
-        _covering.set((*_covering.get(), (self, _set_handler(self._handler))))
-        # Once any context variable is set, each ufunc searches for NumPy's error state, which
-        # costs small arrays 6%. Setting it to what it is lets Python cache the result.
-        numpy.seterr()
-
-    def _cover_new_threads(self) -> None:
-        global _earlier_profiler
-        with _new_threads_lock:
-            _covering_new_threads.append(self)
-            if threading.getprofile() is not _cover_new_thread:
-                _earlier_profiler = threading.getprofile()
-                threading.setprofile(_cover_new_thread)
+        _add_cover(lambda: self.installed, self._handler)
 
     def _uninstall(self) -> None:
         _hooks.native_hooks().vmmem_numpy_uninstall(self._handler)
-        with _new_threads_lock:
-            if self in _covering_new_threads:
-                _covering_new_threads.remove(self)
-            if not _covering_new_threads and threading.getprofile() is _cover_new_thread:
-                threading.setprofile(_earlier_profiler)
-        covering = list(_covering.get())
-        while covering and (covering[-1][0] is self or not covering[-1][0].installed):
-            _set_handler(covering.pop()[1])
-        _covering.set(tuple(covering))
+        with contextlib.suppress(ValueError):
+            _covering_new_threads.remove(self)
+        self._undo = None  # so that its covers count as ended
+        drop_ended_covers()
 
 
-def _probe(allocator: Allocator) -> numpy.ndarray[Any, Any]:
+def _verify(allocator: Allocator) -> None:
     try:
-        return numpy.empty(1)
+        probe = numpy.empty(1)
     except MemoryError:
         allocator.empty(1, "float64")  # NumPy hides the cause, but this raises it.
         raise
+    _hooks.require_served("NumPy", allocator, probe.ctypes.data, "it ignored the handler")
 
 
 def install(allocator: Allocator | None = None, *, new_threads: bool = False) -> NumPyHook:
@@ -110,15 +157,15 @@ def install(allocator: Allocator | None = None, *, new_threads: bool = False) ->
     This covers the calling thread, and asyncio tasks that it goes on to create. With
     ``new_threads`` it also covers every :class:`threading.Thread` that starts from now on.
     """
-    _hooks.require_version("NumPy", numpy.__version__, "2.0", "3")
+    _require_supported()
     hook = NumPyHook(choose_allocator("cpu", allocator))
     hook.cover_thread()
     try:
-        probe = _probe(hook.allocator)
-        _hooks.require_served("NumPy", hook.allocator, probe.ctypes.data, "it ignored the handler")
+        _hooks.outside_budgets(_verify, hook.allocator)
     except BaseException:
         hook.uninstall()
         raise
     if new_threads:
-        hook._cover_new_threads()
+        _intercept_new_threads()
+        _covering_new_threads.append(hook)
     return hook

@@ -11,7 +11,7 @@ import numpy
 from vmmem.allocators import Allocator
 from vmmem.errors import HookError
 from vmmem.integrations import _hooks
-from vmmem.manager import choose_allocator
+from vmmem.manager import MemoryManager, choose_allocator
 
 __all__ = ["OnnxRuntimeHook", "install"]
 
@@ -52,6 +52,20 @@ class OnnxRuntimeHook(_hooks.Hook):
         return options
 
 
+def _hook_for_session(options: Any) -> contextlib.AbstractContextManager[OnnxRuntimeHook | None]:
+    if options is not None and _setting(options) is not None:
+        return contextlib.nullcontext()
+    if hooks := [hook for hook in _covering_all_sessions if hook.installed]:
+        return contextlib.nullcontext(hooks[-1])
+    if not _hooks.native_hooks().vmmem_hooks_have_budget():
+        return contextlib.nullcontext()
+    # Only a session that is created under a hook can follow budgets. It keeps the hook's allocator
+    # for its runs outside any budget, and for good, so that must not be the budget's.
+    latest = _switch.latest()
+    usual = latest.allocator if latest else MemoryManager().get_or_create_allocator("cpu")
+    return _switch.install(OnnxRuntimeHook, usual, _verify)
+
+
 @functools.cache
 def _intercept_sessions() -> None:
     create = onnxruntime.InferenceSession.__init__
@@ -64,10 +78,9 @@ def _intercept_sessions() -> None:
         *args: object,
         **kwargs: object,
     ) -> None:
-        hooks = [hook for hook in _covering_all_sessions if hook.installed]
-        if hooks and (sess_options is None or _setting(sess_options) is None):
-            sess_options = hooks[-1].session_options(sess_options)
-        create(self, path_or_bytes, sess_options, *args, **kwargs)
+        with _hook_for_session(sess_options) as hook:
+            options = hook.session_options(sess_options) if hook else sess_options
+            create(self, path_or_bytes, options, *args, **kwargs)
 
     onnxruntime.InferenceSession.__init__ = create_hooked
 
@@ -102,13 +115,22 @@ def _verify(hook: OnnxRuntimeHook) -> None:
     _hooks.require_served("ONNX Runtime", hook.allocator, y.data_ptr(), cause)
 
 
+def _require_supported() -> None:
+    _hooks.require_version("ONNX Runtime", onnxruntime.__version__, "1.23", "2")
+
+
+def follow_budgets() -> None:
+    _require_supported()
+    _intercept_sessions()
+
+
 def install(allocator: Allocator | None = None, *, all_sessions: bool = False) -> OnnxRuntimeHook:
     """Make ``allocator``, by default the CPU's, the allocator of ONNX Runtime's environment.
 
     A session uses it if it is created with :meth:`OnnxRuntimeHook.session_options`. With
     ``all_sessions``, every new ``InferenceSession`` gets such options.
     """
-    _hooks.require_version("ONNX Runtime", onnxruntime.__version__, "1.23", "2")
+    _require_supported()
     hook = _switch.install(OnnxRuntimeHook, choose_allocator("cpu", allocator), _verify)
     if all_sessions:
         _intercept_sessions()

@@ -57,11 +57,20 @@ def _verify(hook: _hooks.Hook) -> None:
     _hooks.require_served("TVM", hook.allocator, tensor.data_ptr(), cause)
 
 
+def _require_supported() -> None:
+    _hooks.require_version("TVM", tvm.__version__, "0.27", "0.28")
+
+
+def follow_budgets() -> None:
+    _require_supported()
+    _switch.put_in_place(_verify)
+
+
 def install(allocator: Allocator | None = None) -> _hooks.Hook:
     """Take TVM's CPU memory from ``allocator``, by default the CPU's.
 
     Install before creating a ``relax.VirtualMachine``: one that has already bound TVM's own
     allocation functions keeps them.
     """
-    _hooks.require_version("TVM", tvm.__version__, "0.27", "0.28")
+    _require_supported()
     return _switch.install(_hooks.Hook, choose_allocator("cpu", allocator), _verify)

@@ -18,12 +18,11 @@ _kept_for_cuda: list[object] = []
 
 
 def _select_for_cpu(allocator: Allocator | None) -> None:
-    select = shim().vmmem_torch_cpu_select
+    select, hooks = shim().vmmem_torch_cpu_select, _hooks.native_hooks()
     if allocator:
-        # PyTorch frees a block by its address alone, so the shim tries every allocator that it has
-        # ever had, from any thread and without a lock. None of those handles may become invalid.
+        # Any thread may have just read the handle from the shim, however the hook changes next.
         lib.vmmem_allocator_keep_handle(allocator.handle)
-    select(allocator and allocator.handle)
+    select(allocator and allocator.handle, hooks.vmmem_hooks_alloc, hooks.vmmem_hooks_free)
 
 
 _cpu_switch = _hooks.Switch(_select_for_cpu)
@@ -33,6 +32,11 @@ def _verify(hook: _hooks.Hook) -> None:
     probe = torch.empty(1, device=str(hook.allocator.device))
     cause = "another library has set its allocator"
     _hooks.require_served("PyTorch", hook.allocator, probe.data_ptr(), cause)
+
+
+def follow_budgets() -> None:
+    require_supported()
+    _cpu_switch.put_in_place(_verify)
 
 
 def _pluggable(alloc: str, free: str) -> Any:

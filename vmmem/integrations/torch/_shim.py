@@ -85,6 +85,7 @@ def shim() -> ctypes.CDLL:
         raise HookError(
             f"cannot load the PyTorch hook: {error}. Delete {path} to rebuild it"
         ) from error
-    for name in ("cpu_select", "cuda_select", "pool_slot"):
+    library.vmmem_torch_cpu_select.argtypes = [ctypes.c_void_p] * 3
+    for name in ("cuda_select", "pool_slot"):
         getattr(library, f"vmmem_torch_{name}").argtypes = [ctypes.c_void_p]
     return library

@@ -12,8 +12,8 @@
 
 namespace {
 
-// What PyTorch's own allocators give.
-constexpr size_t CPU_ALIGNMENT = 64, CUDA_ALIGNMENT = 512;
+// What PyTorch's own allocator gives.
+constexpr size_t CUDA_ALIGNMENT = 512;
 
 void throw_unless_ok(vmmem_status status) {
     TORCH_CHECK_WITH(OutOfMemoryError, status != VMMEM_OUT_OF_MEMORY,
@@ -24,19 +24,19 @@ void throw_unless_ok(vmmem_status status) {
 // ---- The CPU ----
 //
 // PyTorch frees oneDNN's blocks through whichever allocator is current by then. So this one is
-// never removed. When the hook is off, it passes requests on to PyTorch's own allocator, and it
-// frees blocks from that one and from every vmmem allocator that was ever selected.
+// never removed. With no hook and no budget, it passes requests on to PyTorch's own allocator, and
+// it frees blocks from that one too.
 
-struct Used {
-    vmmem_allocator *allocator;
-    Used *next;
-};
+// vmmem_hooks_alloc and vmmem_hooks_free, which native/hooks/blocks.h describes.
+using AllocBlock = vmmem_status (*)(vmmem_allocator *, size_t, unsigned, void **);
+using FreeBlock = vmmem_status (*)(void *);
 
+AllocBlock alloc_block;
+FreeBlock free_block;
 std::atomic<vmmem_allocator *> selected;
-std::atomic<Used *> ever_selected;
 c10::Allocator *original;
 
-// Set during vmmem_alloc. A backend may take its memory from PyTorch, and that request must not
+// Set during alloc_block. A backend may take its memory from PyTorch, and that request must not
 // come back to vmmem.
 thread_local bool inside_vmmem;
 
@@ -47,32 +47,24 @@ unsigned cpu_flags() {
     return flags;
 }
 
-bool free_to(vmmem_allocator *allocator, void *ptr) {
-    return allocator && vmmem_free(allocator, ptr) != VMMEM_INVALID_POINTER;
-}
-
 void free_cpu(void *ptr) {
     if (!ptr)
         return;
     c10::profiledCPUMemoryReporter().Delete(ptr);
-    if (free_to(selected, ptr))
-        return;
-    for (Used *used = ever_selected; used; used = used->next)
-        if (free_to(used->allocator, ptr))
-            return;
-    original->raw_deallocate(ptr);
+    if (free_block(ptr) == VMMEM_INVALID_POINTER)
+        original->raw_deallocate(ptr);
 }
 
 struct CpuAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t nbytes) override {
-        vmmem_allocator *allocator = selected;
-        if (!allocator || !nbytes || inside_vmmem)
+        if (!nbytes || inside_vmmem)
             return original->allocate(nbytes);
         void *ptr;
         inside_vmmem = true;
-        vmmem_status status =
-            vmmem_alloc(allocator, nbytes, CPU_ALIGNMENT, cpu_flags(), nullptr, &ptr);
+        vmmem_status status = alloc_block(selected, nbytes, cpu_flags(), &ptr);
         inside_vmmem = false;
+        if (status == VMMEM_NOT_FOUND)
+            return original->allocate(nbytes);
         if (status == VMMEM_OUT_OF_MEMORY)
             c10::profiledCPUMemoryReporter().OutOfMemory(nbytes);
         throw_unless_ok(status);
@@ -86,13 +78,6 @@ struct CpuAllocator final : c10::Allocator {
         default_copy_data(to, from, nbytes);
     }
 };
-
-void remember(vmmem_allocator *allocator) {
-    for (Used *used = ever_selected; used; used = used->next)
-        if (used->allocator == allocator)
-            return;
-    ever_selected = new Used{allocator, ever_selected};
-}
 
 // ---- CUDA ----
 
@@ -126,13 +111,13 @@ void *alloc_segment(int slot, size_t nbytes, int device, void *stream) {
 } // namespace
 
 // The allocator's handle must be permanent. NULL switches the hook off.
-EXPORT void vmmem_torch_cpu_select(vmmem_allocator *allocator) {
+EXPORT void vmmem_torch_cpu_select(vmmem_allocator *allocator, AllocBlock alloc, FreeBlock free) {
     if (!original) {
+        alloc_block = alloc;
+        free_block = free;
         original = c10::GetCPUAllocator();
         c10::SetCPUAllocator(new CpuAllocator);
     }
-    if (allocator)
-        remember(allocator);
     selected = allocator;
 }
 

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "hooks/hooks.h"
+#include "hooks/blocks.h"
 #include "hooks/numpy_rule.h"
 #include "support/assert.h"
 
@@ -22,51 +22,56 @@ struct numpy_handler {
 
 struct hook {
     struct numpy_handler handler;
-    vmmem_allocator *allocator;
+    vmmem_allocator *allocator; /* NULL in the handler that serves only budgets */
     /* One thread cannot change another thread's handler. So after uninstall(), this one may stay
-     * in place, and passes new requests on to NumPy's default. */
+     * in place, and passes new requests that have no budget on to NumPy's default. */
     atomic_bool uninstalled;
     const struct numpy_handler *fallback;
     PyObject *huge_page_switch;
 };
 
-static bool is_uninstalled(struct hook *hook) {
-    return atomic_load_explicit(&hook->uninstalled, memory_order_acquire);
-}
-
-static void *allocate(struct hook *hook, size_t nbytes, unsigned flags) {
-    void *ptr;
+static vmmem_status allocate(struct hook *hook, size_t nbytes, unsigned flags, void **ptr) {
+    bool uninstalled = atomic_load_explicit(&hook->uninstalled, memory_order_acquire);
     flags |= numpy_huge_page_flag(hook->huge_page_switch, nbytes);
-    vmmem_status status = vmmem_alloc(hook->allocator, nbytes, HOST_ALIGNMENT, flags, NULL, &ptr);
-    return status == VMMEM_OK ? ptr : NULL;
+    return vmmem_hooks_alloc(uninstalled ? NULL : hook->allocator, nbytes, flags, ptr);
 }
 
 static void *hook_malloc(void *context, size_t nbytes) {
     struct hook *hook = context;
-    return is_uninstalled(hook) ? hook->fallback->malloc(hook->fallback->context, nbytes)
-                                : allocate(hook, nbytes, 0);
+    void *ptr;
+    vmmem_status status = allocate(hook, nbytes, 0, &ptr);
+    if (status == VMMEM_NOT_FOUND)
+        return hook->fallback->malloc(hook->fallback->context, nbytes);
+    return status == VMMEM_OK ? ptr : NULL;
 }
 
 static void *hook_calloc(void *context, size_t count, size_t size) {
     struct hook *hook = context;
     size_t nbytes;
-    if (is_uninstalled(hook))
+    void *ptr;
+    if (__builtin_mul_overflow(count, size, &nbytes))
+        return NULL;
+    vmmem_status status = allocate(hook, nbytes, VMMEM_ZERO, &ptr);
+    if (status == VMMEM_NOT_FOUND)
         return hook->fallback->calloc(hook->fallback->context, count, size);
-    return __builtin_mul_overflow(count, size, &nbytes) ? NULL : allocate(hook, nbytes, VMMEM_ZERO);
+    return status == VMMEM_OK ? ptr : NULL;
 }
 
 static void *hook_realloc(void *context, void *ptr, size_t nbytes) {
     struct hook *hook = context;
     void *resized;
-    if (is_uninstalled(hook) && !vmmem_allocator_owns(hook->allocator, ptr))
+    if (!ptr)
+        return hook_malloc(context, nbytes);
+    vmmem_status status = vmmem_hooks_realloc(ptr, nbytes, &resized);
+    if (status == VMMEM_INVALID_POINTER)
         return hook->fallback->realloc(hook->fallback->context, ptr, nbytes);
-    return vmmem_realloc(hook->allocator, ptr, nbytes, &resized) == VMMEM_OK ? resized : NULL;
+    return status == VMMEM_OK ? resized : NULL;
 }
 
 /* NumPy's `nbytes` is not always the block's size, so vmmem ignores it. */
 static void hook_free(void *context, void *ptr, size_t nbytes) {
     struct hook *hook = context;
-    if (vmmem_free(hook->allocator, ptr) == VMMEM_INVALID_POINTER && is_uninstalled(hook))
+    if (vmmem_hooks_free(ptr) == VMMEM_INVALID_POINTER)
         hook->fallback->free(hook->fallback->context, ptr, nbytes);
 }
 
@@ -99,10 +104,10 @@ EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallb
         .huge_page_switch = huge_page_switch,
     };
     PyObject *capsule = PyCapsule_New(&hook->handler, CAPSULE_NAME, destroy_hook);
-    if (capsule)
-        vmmem_allocator_ref(allocator);
-    else
+    if (!capsule)
         free(hook);
+    else if (allocator)
+        vmmem_allocator_ref(allocator);
     return capsule;
 }
 

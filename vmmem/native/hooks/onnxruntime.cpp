@@ -3,7 +3,7 @@
 #include <new>
 #include <string>
 
-#include "hooks/hooks.h"
+#include "hooks/blocks.h"
 
 namespace {
 
@@ -67,12 +67,12 @@ struct AllocationFailed : std::bad_alloc {
 
 void *allocate(Adapter *adapter, size_t nbytes) {
     void *ptr;
-    if (vmmem_alloc(adapter->allocator, nbytes, HOST_ALIGNMENT, 0, nullptr, &ptr) != VMMEM_OK)
+    if (vmmem_hooks_alloc(adapter->allocator, nbytes, 0, &ptr) != VMMEM_OK)
         throw AllocationFailed();
     return ptr;
 }
 
-void deallocate(Adapter *adapter, void *ptr) { vmmem_free(adapter->allocator, ptr); }
+void deallocate(Adapter *, void *ptr) { vmmem_hooks_free(ptr); }
 
 const MemoryInfo *describe(const Adapter *) { return cpu_memory; }
 

@@ -8,12 +8,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "hooks/hooks.h"
+#include "hooks/blocks.h"
 #include "hooks/tvm_abi.h"
 
 enum { STORAGE_VM, STORAGE_SHAPE, STORAGE_DEVICE, STORAGE_DTYPE, STORAGE_SCOPE, STORAGE_ARGS };
 enum { TENSOR_STORAGE, TENSOR_OFFSET, TENSOR_SHAPE, TENSOR_DTYPE, TENSOR_ARGS };
 enum { DL_UINT = 1, MAX_RANK = 64 };
+
+/* Beside tvm-ffi's 0 for success and -1 for failure: the call is to be passed on. */
+enum { NOT_SERVED = 1 };
 
 static struct ffi_api ffi;
 static struct ffi_object *tvm_alloc_storage, *tvm_alloc_tensor, *empty_shape;
@@ -36,6 +39,8 @@ static vmmem_allocator *begin_allocation(void) {
 }
 
 static void end_allocation(void) { allocations_in_progress--; }
+
+static bool is_serving(void) { return selected || vmmem_hooks_have_budget(); }
 
 static void select_allocator(vmmem_allocator *allocator) {
     if (allocator)
@@ -72,7 +77,7 @@ static void lay_out_in_rows(struct dl_tensor *tensor) {
 }
 
 static void delete_tensor(struct dl_versioned *managed) {
-    vmmem_free(managed->context, managed->tensor.data);
+    vmmem_hooks_free(managed->tensor.data);
     free(managed);
 }
 
@@ -81,16 +86,15 @@ static int fail(void *context, ffi_set_error set_error, const char *kind, const 
     return -1;
 }
 
-static int new_tensor(vmmem_allocator *allocator, const struct dl_tensor *prototype,
-                      struct dl_versioned **result, void *context, ffi_set_error set_error) {
+static int new_tensor(const struct dl_tensor *prototype, struct dl_versioned **result,
+                      void *context, ffi_set_error set_error) {
     size_t nbytes, ndim = (size_t)prototype->ndim;
     if (prototype->ndim < 0 || !measure(prototype, &nbytes))
         return fail(context, set_error, "ValueError", "vmmem: the shape is negative or too large");
     struct owned_tensor *owned = malloc(sizeof *owned + 2 * ndim * sizeof(int64_t));
     if (!owned)
         return fail(context, set_error, "MemoryError", "vmmem: no memory for a tensor's shape");
-    owned->managed =
-        (struct dl_versioned){DL_MAJOR, DL_MINOR, allocator, delete_tensor, 0, *prototype};
+    owned->managed = (struct dl_versioned){DL_MAJOR, DL_MINOR, NULL, delete_tensor, 0, *prototype};
     struct dl_tensor *tensor = &owned->managed.tensor;
     tensor->shape = owned->dims;
     tensor->strides = owned->dims + ndim;
@@ -99,9 +103,12 @@ static int new_tensor(vmmem_allocator *allocator, const struct dl_tensor *protot
         tensor->shape[axis] = prototype->shape[axis];
     lay_out_in_rows(tensor);
 
-    vmmem_status status = vmmem_alloc(allocator, nbytes, HOST_ALIGNMENT, 0, NULL, &tensor->data);
+    vmmem_status status = vmmem_hooks_alloc(begin_allocation(), nbytes, 0, &tensor->data);
+    end_allocation();
     if (status != VMMEM_OK) {
         free(owned);
+        if (status == VMMEM_NOT_FOUND) /* the hook or the budget has just ended */
+            return NOT_SERVED;
         const char *kind = status == VMMEM_OUT_OF_MEMORY ? "MemoryError" : "RuntimeError";
         return fail(context, set_error, kind, vmmem_last_error());
     }
@@ -111,11 +118,9 @@ static int new_tensor(vmmem_allocator *allocator, const struct dl_tensor *protot
 
 static int allocate_for_kernel(struct dl_tensor *prototype, struct dl_versioned **result,
                                void *context, ffi_set_error set_error) {
-    vmmem_allocator *allocator = begin_allocation();
-    bool served = allocator && prototype->device_type == VMMEM_CPU;
-    int status = served ? new_tensor(allocator, prototype, result, context, set_error) : 0;
-    end_allocation();
-    if (served)
+    bool served = is_serving() && prototype->device_type == VMMEM_CPU;
+    int status = served ? new_tensor(prototype, result, context, set_error) : NOT_SERVED;
+    if (status != NOT_SERVED)
         return status;
     ffi_tensor_allocator earlier = earlier_env_allocator;
     if (earlier)
@@ -195,13 +200,11 @@ static int alloc_storage(void *self, const struct ffi_any *args, int32_t count,
     (void)self;
     struct dl_tensor prototype;
     struct dl_versioned *managed = NULL;
-    vmmem_allocator *allocator = begin_allocation();
-    bool served = allocator && count == STORAGE_ARGS && is_global_scope(&args[STORAGE_SCOPE]) &&
+    bool served = is_serving() && count == STORAGE_ARGS && is_global_scope(&args[STORAGE_SCOPE]) &&
                   read_prototype(&args[STORAGE_SHAPE], &args[STORAGE_DTYPE], &prototype) &&
                   is_for_cpu(args);
-    int status = served ? new_tensor(allocator, &prototype, &managed, NULL, raise_in_tvm) : 0;
-    end_allocation();
-    if (!served)
+    int status = served ? new_tensor(&prototype, &managed, NULL, raise_in_tvm) : NOT_SERVED;
+    if (status == NOT_SERVED)
         return ffi.FunctionCall(tvm_alloc_storage, args, count, result);
     if (status)
         return status;
@@ -268,8 +271,7 @@ static bool override(const char *name, ffi_call replacement, struct ffi_object *
 }
 
 /* `library` is libtvm_ffi's handle, and `shape` is the Shape (0,), which the caller keeps alive.
- * With a NULL allocator, every call is passed on to TVM. Returns NULL, or the reason for failing.
- */
+ * With a NULL allocator, only budgets are served. Returns NULL, or the reason for failing. */
 EXPORT const char *vmmem_tvm_select(vmmem_allocator *allocator, void *library,
                                     struct ffi_object *shape) {
     if (!empty_shape && !find_api(library))
