@@ -203,11 +203,7 @@ assert os.listdir("/proc/self/task") == threads and "libcuda" not in open("/proc
 
 
 def import_time(builds: dict[str, Build], targets: Targets) -> None:
-    # An installed package has its bytecode; the first run writes it here.
-    environment = os.environ | {
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(peers.BUILD / "bench/bytecode"),
-    }
+    environment = os.environ | peers.WITH_BYTECODE
 
     def measure(build: Build) -> float:
         return float(subprocess.check_output([build.python, "-P", "-c", IMPORT], env=environment))

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from builds import release_build
-from contenders import DEFAULT, Contender, Figures, Job, allowed_rss
+from contenders import DEFAULT, Contender, Job, allowed_rss
 from program_generator import Program, generate
-from report import Targets, table
+from report import Figures, Targets, table
 
 FIXED_SEEDS = range(1, 25)
 MOMENTS = {"peak": "at the peak", "end": "after release()"}

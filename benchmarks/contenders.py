@@ -1,21 +1,24 @@
-"""Starts fresh Python processes that do the same work, with vmmem's hook or without it."""
+"""Starts fresh Python processes that do the same work, each with another allocator."""
 
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from allocator_checks import GLIBC
 from measured_process import ASLEEP
+from report import Figures
 
 K = TypeVar("K")
-Figures = dict[str, float]
 
-GLIBC = "libc.so.6"
+_SUMMARY_OF_VMMEM_RUN = re.compile(r"vmmem: pid \d+ .*peak RSS")
 SLACK_MIB = 16
 """What every target for RSS allows on top of its share, for an allocator's fixed costs."""
 
@@ -40,23 +43,41 @@ class Contender:
     python: str = sys.executable
     hooked: bool = True
     malloc: str = GLIBC
+    launcher: tuple[str, ...] = ()
+    """A command that takes Python's place, such as `vmmem run`. It preloads `malloc` itself."""
+    environment: Mapping[str, str] = field(default_factory=dict)
 
     def has(self, module: str) -> bool:
         code = f"import importlib.util as util; raise SystemExit(not util.find_spec({module!r}))"
         return subprocess.run([self.python, "-P", "-c", code]).returncode == 0
 
-    def start(self, job: Job) -> subprocess.Popen[str]:
-        command = [self.python, str(Path(__file__).with_name(job.script))]
-        command += ["vmmem" if self.hooked else "host", self.malloc, json.dumps(job.description)]
-        environment = os.environ | {
-            "NUMPY_MADVISE_HUGEPAGE": str(int(job.numpy_huge_pages)),
+    @contextlib.contextmanager
+    def launch(
+        self, arguments: Sequence[str], environment: Mapping[str, str], **options: Any
+    ) -> Iterator[subprocess.Popen[str]]:
+        """Start Python with these arguments, and wait for it at the end. `options` are Popen's."""
+        command = [*(self.launcher or [self.python]), *arguments]
+        variables = os.environ | {
             # The libraries' own threads would add memory that depends on the number of cores.
             "OPENBLAS_NUM_THREADS": "1",
             "OMP_NUM_THREADS": "1",
-            **({} if self.malloc == GLIBC else {"LD_PRELOAD": self.malloc}),
-            **job.environment,
+            **({} if self.malloc == GLIBC or self.launcher else {"LD_PRELOAD": self.malloc}),
+            **self.environment,
+            **environment,
         }
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+        with (
+            _stderr_without_summaries() as stderr,
+            subprocess.Popen(
+                command, stderr=stderr, text=True, env=variables, **options
+            ) as process,
+        ):
+            yield process
+
+    def start(self, job: Job) -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
+        arguments = [str(Path(__file__).with_name(job.script))]
+        arguments += ["vmmem" if self.hooked else "host", self.malloc, json.dumps(job.description)]
+        environment = {"NUMPY_MADVISE_HUGEPAGE": str(int(job.numpy_huge_pages)), **job.environment}
+        return self.launch(arguments, environment, stdout=subprocess.PIPE)
 
     def run(self, job: Job) -> Figures:
         with self.start(job) as process:
@@ -64,6 +85,17 @@ class Contender:
 
 
 DEFAULT = Contender("default", hooked=False)
+
+
+@contextlib.contextmanager
+def _stderr_without_summaries() -> Iterator[int]:
+    """Passes on all but the line that `vmmem run` prints for each process: those would be many."""
+    with tempfile.TemporaryFile("a+", errors="replace") as file:
+        try:
+            yield file.fileno()
+        finally:
+            file.seek(0)
+            sys.stderr.writelines(line for line in file if not _SUMMARY_OF_VMMEM_RUN.match(line))
 
 
 def _figures_of(process: subprocess.Popen[str]) -> Figures:

@@ -9,26 +9,16 @@ import importlib
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
+
+from allocator_checks import require_malloc_from
+from process_status import proc_mib, reset_peak_rss
 
 import vmmem
 
 MIB = 2**20
 ASLEEP = "asleep"
 """The line by which a process says that it has done its work, and from now on mostly waits."""
-
-
-def proc_mib(file: str, field: str) -> float:
-    return int(Path("/proc/self", file).read_text().split(f"{field}:")[1].split()[0]) / 1024
-
-
-def _require_malloc_from(library: str) -> None:
-    serving, wanted = (
-        ctypes.cast(ctypes.CDLL(name).malloc, ctypes.c_void_p).value for name in (None, library)
-    )
-    if serving != wanted:
-        raise RuntimeError(f"{library} was asked for, but is not what serves malloc")
 
 
 class MeasuredProcess:
@@ -44,7 +34,7 @@ class MeasuredProcess:
         self._checked_an_array = False
         # Reusing the memory that the imports left idle would hide growth.
         self.release()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        reset_peak_rss()
         self._start = proc_mib("status", "VmRSS")
 
     def require_served(self, array: Any) -> None:
@@ -84,5 +74,5 @@ class MeasuredProcess:
 def read_command_line() -> tuple[bool, dict[str, Any]]:
     """Whether to install the hook, and the job."""
     allocator, malloc, job = sys.argv[1:]
-    _require_malloc_from(malloc)
+    require_malloc_from(malloc)
     return allocator == "vmmem", json.loads(job)

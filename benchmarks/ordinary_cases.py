@@ -16,10 +16,11 @@ from threading import Barrier
 from typing import Any
 
 import numpy as np
-from measured_process import MIB, MeasuredProcess, proc_mib, read_command_line
+from measured_process import MIB, MeasuredProcess, read_command_line
+from process_status import proc_mib
+from report import Figures
 
 KIB = 2**10
-Figures = dict[str, float]
 
 
 def written_arrays(process: MeasuredProcess, nbytes: int, count: int) -> list[Any]:

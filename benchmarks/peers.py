@@ -10,6 +10,12 @@ from builds import Build
 
 BUILD = Path(__file__).parent.parent / "build"
 
+WITH_BYTECODE = {
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": str(BUILD / "bench/bytecode"),
+}
+"""For timing imports. An installed package has its bytecode; the first run writes it here."""
+
 TUNED_GLIBC = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=100000000000:glibc.malloc.hugetlb=1"
 )

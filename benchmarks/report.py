@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+Figures = dict[str, float]
 
 
 def alternate(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -21,6 +22,13 @@ def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+def median_figures(samples: Mapping[str, Sequence[Figures]]) -> dict[str, Figures]:
+    return {
+        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for name, runs in samples.items()
+    }
+
+
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [header, *rows]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
@@ -28,6 +36,16 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
     for line in lines:
         cells = (cell.rjust(width) for cell, width in zip(line[1:], widths[1:], strict=True))
         print(" ", line[0].ljust(widths[0]), *cells, sep="  ", flush=True)
+
+
+def show(title: str, cell: str, results: Mapping[str, Mapping[str, Figures]]) -> None:
+    """Print a row for each work and a column for each allocator. `cell` formats the figures."""
+    names = list(dict.fromkeys(name for row in results.values() for name in row))
+    rows = [
+        [work, *(cell.format(**row[name]) if name in row else "" for name in names)]
+        for work, row in results.items()
+    ]
+    table(title, ("work", *names), rows)
 
 
 class Targets:

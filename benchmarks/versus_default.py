@@ -1,14 +1,13 @@
 """Measures the programs of ordinary_cases.py beside the default allocator, against the targets."""
 
 import ctypes.util
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from contenders import DEFAULT, SLACK_MIB, Contender, Figures, Job, allowed_rss, run_side_by_side
+from contenders import DEFAULT, SLACK_MIB, Contender, Job, allowed_rss, run_side_by_side
 from peers import Peer
-from report import Targets, alternate, table
+from report import Figures, Targets, alternate, median_figures, show
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 DECAY_SECONDS = 5
@@ -26,16 +25,11 @@ def with_decay(job: Job, seconds: float | None) -> Job:
     return replace(job, environment={"VMMEM_DECAY": "none" if seconds is None else str(seconds)})
 
 
-def median_figures(runs: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
-    return {
-        name: {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
-        for name, samples in alternate(runs, rounds).items()
-    }
-
-
 def measure(contenders: list[Contender], job: Job, rounds: int = 1) -> dict[str, Figures]:
     """One round is enough for RSS, which hardly varies from run to run."""
-    return median_figures({each.name: partial(each.run, job) for each in contenders}, rounds)
+    return median_figures(
+        alternate({each.name: partial(each.run, job) for each in contenders}, rounds)
+    )
 
 
 def measure_side_by_side(
@@ -45,16 +39,6 @@ def measure_side_by_side(
         {(work, each.name): (each, job) for work, job in jobs.items() for each in contenders}
     )
     return {work: {each.name: figures[work, each.name] for each in contenders} for work in jobs}
-
-
-def show(title: str, cell: str, results: Mapping[str, Mapping[str, Figures]]) -> None:
-    """Print a row for each work and a column for each allocator. `cell` formats the figures."""
-    names = list(dict.fromkeys(name for row in results.values() for name in row))
-    rows = [
-        [work, *(cell.format(**row[name]) if name in row else "" for name in names)]
-        for work, row in results.items()
-    ]
-    table(title, ("work", *names), rows)
 
 
 def size_text(nbytes: int) -> str:
@@ -117,7 +101,7 @@ def threads_from_c(available: dict[str, Peer], builds: list[str], targets: Targe
     chosen = [available[name] for name in (*builds, "glibc", "tcmalloc") if name in available]
     results = {
         f"{threads} threads from C": median_figures(
-            {peer.name: partial(run, peer, threads) for peer in chosen}, 3
+            alternate({peer.name: partial(run, peer, threads) for peer in chosen}, 3)
         )
         for threads in THREAD_COUNTS
     }
