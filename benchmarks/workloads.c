@@ -167,6 +167,14 @@ static void *churn(void *argument) {
     return NULL;
 }
 
+static void churn_on_the_main_thread(size_t blocks, size_t largest, size_t rounds) {
+    pthread_barrier_t warm;
+    pthread_barrier_init(&warm, NULL, 1);
+    struct churn job = {blocks, largest, rounds, 0x9e3779b97f4a7c15, &warm, 0, 0};
+    churn(&job);
+    printf("\"ns\": %.3f", (job.finished - job.started) / (double)rounds);
+}
+
 static void churn_on_threads(size_t threads, size_t blocks, size_t largest, size_t rounds) {
     pthread_t ids[threads];
     struct churn jobs[threads];
@@ -234,22 +242,38 @@ static void light_threads(size_t threads, size_t rounds) {
     printf("\"rss\": %ld", status_bytes("VmHWM:") - baseline);
 }
 
+/* ---- A large block that stays live during the work ---- */
+
+static void keep_a_large_block(void) {
+    void *block = allocate(1 << 20);
+    size_t (*size_in_pool)(const void *) = dlsym(RTLD_DEFAULT, "vmmem_exempt_size");
+    printf("\"large_in_pool\": %d, ", size_in_pool && size_in_pool(block));
+}
+
 int main(int argc, char **argv) {
+    printf("{");
+    if (argc > 1 && strcmp(argv[1], "beside-large") == 0) {
+        keep_a_large_block();
+        argc--;
+        argv++;
+    }
     size_t numbers[4] = {0};
     for (int index = 2; index < argc && index < 6; index++)
         numbers[index - 2] = strtoull(argv[index], NULL, 10);
 
-    printf("{");
     if (argc == 3 && strcmp(argv[1], "trace") == 0) {
         trace(numbers[0]);
     } else if (argc == 4 && strcmp(argv[1], "repeat") == 0) {
         repeat(numbers[0], numbers[1]);
+    } else if (argc == 5 && strcmp(argv[1], "churn-here") == 0) {
+        churn_on_the_main_thread(numbers[0], numbers[1], numbers[2]);
     } else if (argc == 6 && strcmp(argv[1], "churn") == 0) {
         churn_on_threads(numbers[0], numbers[1], numbers[2], numbers[3]);
     } else if (argc == 4 && strcmp(argv[1], "threads") == 0) {
         light_threads(numbers[0], numbers[1]);
     } else {
-        fprintf(stderr, "usage: trace EVENTS | repeat SIZE ROUNDS | "
+        fprintf(stderr, "usage: [beside-large] trace EVENTS | repeat SIZE ROUNDS | "
+                        "churn-here BLOCKS LARGEST ROUNDS | "
                         "churn THREADS BLOCKS LARGEST ROUNDS | threads THREADS ROUNDS\n");
         return 2;
     }
