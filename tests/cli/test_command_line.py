@@ -10,15 +10,14 @@ import pytest
 from support import MIB, command, run, too_hard_to_plan
 
 import vmmem
-from vmmem.lifetimes import Lifetimes, load
+from vmmem.lifetimes import Lifetimes
 from vmmem.sizes import parse_size
 
 TRACE = 'Buffers\nnote;Size;start;end;id\n"x; y";3145728;0;1;a\n;100;1;2;b\n;3145728;2;3;c\n'
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _with_a_trace():
     Path("trace.csv").write_text(TRACE)
 
 
@@ -38,60 +37,6 @@ def test_info():
     without = command("info", env=os.environ | {"VMMEM_HUGE_PAGES": "0"}).stdout
     always = "[always]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
     assert always or "huge pages      not available" in without
-
-
-# ---- run ----
-
-SHOW_SETTING = """
-import atexit, pickle, sys
-class Mine: pass
-atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Mine())))))
-print(__name__, __file__, sys.argv, sys.path[0])
-sys.exit(7)
-"""
-
-
-@pytest.mark.parametrize("program", [["app/__main__.py"], ["-m", "app"], ["app"]])
-def test_a_program_sees_what_python_would_show_it(program):
-    Path("app").mkdir()
-    Path("app/__main__.py").write_text(SHOW_SETTING)
-    words = [*program, "--limit", "x", "-m", "--", "-h"]
-    plain, ours = (
-        subprocess.run([sys.executable, *launcher, *words], capture_output=True, text=True)
-        for launcher in ([], ["-m", "vmmem", "run", "--limit", "1GiB"])
-    )
-    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
-    assert plain.returncode == 7
-
-
-def test_a_program_runs_within_its_limit_and_is_traced():
-    Path("program.py").write_text("""
-import os, sys, threading, numpy as np
-kept = np.ones(2**20)
-thread = threading.Thread(target=np.ones, args=[2**21])
-thread.start(), thread.join()
-if not os.fork():
-    sys.exit()
-os.wait(), os.chdir("/")
-np.ones(2**23)
-""")
-    result = command("run", "--limit", "32MiB", "--trace", "run.csv.gz", "program.py")
-    assert result.returncode == 1
-    assert result.stderr.count("numpy hooked, torch not imported") == 1
-    assert "MemoryError" in result.stderr
-    assert "peak live 24.0 MiB" in result.stderr
-    assert sorted(load("run.csv.gz").size)[-2:] == [8 * MIB, 16 * MIB]
-    short = command("run", "--trace", "run.csv", "--trace-memory", "64", "program.py")
-    assert "the trace is full" in short.stderr
-
-
-def test_a_host_library_that_cannot_be_hooked_is_reported_and_still_runs():
-    Path("onnxruntime.py").write_text("__version__ = '0.5'")
-    Path("program.py").write_text("import onnxruntime; print('ran')")
-    result = command("run", "program.py")
-    assert (result.returncode, result.stdout) == (0, "ran\n")
-    assert "ONNX Runtime 0.5 is not supported" in result.stderr
-    assert "onnxruntime not hooked" in result.stderr
 
 
 # ---- replay, report and plan ----
@@ -181,7 +126,16 @@ def test_plan_shows_progress_on_a_terminal_and_stops_at_ctrl_c():
         ("report trace.csv -o trace.csv", "would replace the trace"),
         ("run", "name a script"),
         ("run absent.py", "absent.py: No such file"),
+        ("run -c", "name a script"),
+        ("run .", "a folder with no __main__.py"),
         ("run --limit 1MiB trace.csv", "below the pool's page"),
+        ("run --cache-limit lots true", "'lots' is not a size"),
+        ("run --decay soon true", "not a number of seconds"),
+        ("run --decay inf true", "say none"),
+        ("run --stats trace.csv true", "is not a file from --stats"),
+        ("run --stats absent/stats true", "its folder is missing"),
+        ("run --stats out --trace out true", "need a file each"),
+        ("run --trace out --trace-memory 1 true", "must be at least"),
     ],
 )
 def test_bad_input(words, message):

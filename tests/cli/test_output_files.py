@@ -25,8 +25,7 @@ WRITERS = {
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _with_files(monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     Path("trace.csv").write_text(TRACE)
     Path("plan.csv").write_text(PLAN)

@@ -99,13 +99,22 @@ def test_a_full_recording_says_so(pool, name):
     assert (len(trace), trace.missed) == ((14, 172) if name else (16, 168))
 
 
-def test_one_recording_at_a_time_and_it_survives_an_error(pool):
+def test_recordings_may_overlap_and_end_in_any_order(pool):
+    first, second = record(pool), record(pool)
+    early = first.__enter__()
+    pool.empty(1, "uint8")
+    late = second.__enter__()
+    pool.empty(2, "uint8")
+    first.__exit__(None, None, None)
+    pool.empty(3, "uint8")
+    second.__exit__(None, None, None)
+    assert [[buffer.size for buffer in trace] for trace in (early, late)] == [[1, 2], [2, 3]]
+
+
+def test_a_recording_survives_an_error(pool):
     pool.limit = 2 * MIB
-    with record(pool) as trace:
-        with pytest.raises(ValueError, match="already being recorded"), record(pool):
-            pass
-        with pytest.raises(MemoryError):
-            pool.empty(MIB)
+    with record(pool) as trace, pytest.raises(MemoryError):
+        pool.empty(MIB)
     assert list(trace) == []
     with pytest.raises(ValueError, match="max_bytes"), record(pool, max_bytes=1):
         pass

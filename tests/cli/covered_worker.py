@@ -1,0 +1,37 @@
+"""The work of a child under `vmmem run --limit 32MiB`. It never imports vmmem."""
+
+import os
+
+import numpy as np
+
+MIB = 2**20
+
+
+def work(*unused):
+    """Returns the process's id if the limit refuses what it should, and nothing else."""
+    kept = np.ones(20 * MIB, "uint8"), bytearray(50 * MIB)
+    try:
+        np.ones(len(kept[0]), "uint8")
+    except MemoryError:
+        return os.getpid()
+    raise AssertionError("the limit is not in force")
+
+
+def assert_covered(summary):
+    assert summary.hosts.startswith("numpy hooked")
+    assert summary.refused >= 1
+    assert summary.rss >= 70 <= summary.live
+
+
+def wsgi_app(environment, start_response):
+    start_response("200 OK", [])
+    return [b"%d" % work()]
+
+
+async def asgi_app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": b"%d" % work()})
+
+
+if __name__ == "__main__":
+    print(work())
