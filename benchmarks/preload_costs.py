@@ -46,6 +46,7 @@ def start_up(plain: Contender, under_vmmem: Contender, rounds: int, targets: Tar
     children = {
         "/bin/true": (["/bin/true"], 2),
         "python -c pass": ([sys.executable, "-c", "pass"], 50),
+        "python -c 'import numpy'": ([sys.executable, "-c", "import numpy"], 50),
     }
     parents = plain, under_vmmem
     rows = []
