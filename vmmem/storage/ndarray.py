@@ -107,6 +107,10 @@ class NDArray(_ext.NDArrayBase):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return pickling.reduce(self, int(protocol))
 
+    def __sizeof__(self) -> int:
+        # Dask decides when to spill by this. A broadcast view has more values than memory.
+        return super().__sizeof__() + min(self.nbytes, self.storage.nbytes)
+
     def __repr__(self) -> str:
         # Never the contents: they may be uninitialised, huge, or on a device.
         fields = [f"shape={self.shape}", f"dtype='{self.dtype}'", f"device='{self.device}'"]

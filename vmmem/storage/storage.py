@@ -85,6 +85,12 @@ class Storage(_ext.StorageBase):
         """Undo :meth:`record_stream`. The allocation stream cannot be erased."""
         ordering.erase(self, resolve_stream(stream, self.device))
 
+    def __sizeof__(self) -> int:
+        try:
+            return super().__sizeof__() + self.nbytes
+        except InvalidValueError:  # it was detached
+            return super().__sizeof__()
+
     def __repr__(self) -> str:
         try:
             place = f"nbytes={self.nbytes}, data_ptr={self.data_ptr:#x}, device='{self.device}'"
