@@ -24,6 +24,7 @@ from vmmem.manager import MemoryManager, use_allocator
 from vmmem.native._ext import empty, zeros
 from vmmem.native.binding import include_dir, library_path, preload_path
 from vmmem.native.binding import lib as _lib
+from vmmem.out_of_memory import is_out_of_memory
 from vmmem.storage.copies import array
 from vmmem.storage.dlpack import from_dlpack
 from vmmem.storage.ndarray import NDArray
@@ -65,6 +66,7 @@ __all__ = [
     "empty",
     "from_dlpack",
     "include_dir",
+    "is_out_of_memory",
     "library_path",
     "pinned",
     "preload_path",
