@@ -24,11 +24,14 @@ def native_hooks() -> ctypes.PyDLL:
     library = ctypes.PyDLL(HOOKS_LIBRARY)
     pointer, capsule, reason = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     prototypes: dict[str, tuple[Any, ...]] = {
+        "budgets_any_open": (ctypes.c_bool,),
         "budgets_configure": (None, ctypes.py_object, ctypes.py_object, ctypes.c_size_t),
         "budgets_open": (capsule, pointer),
         "budgets_reread": (None,),
         "hooks_have_budget": (ctypes.c_bool,),
-        "numpy_handler": (capsule, pointer, capsule, ctypes.py_object),
+        "numpy_configure": (None, capsule, ctypes.py_object),
+        "numpy_handler": (capsule, pointer),
+        "numpy_select": (None, pointer),
         "numpy_uninstall": (None, capsule),
         "onnxruntime_select": (reason, pointer),
         "tvm_select": (reason, pointer, pointer, pointer),
@@ -39,13 +42,14 @@ def native_hooks() -> ctypes.PyDLL:
     return library
 
 
-def import_host(name: str) -> Any:
+def import_host(name: str, extra: str | None = None) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise ImportError(f"this module needs {name}: install vmmem's [{name}] extra") from error
+        advice = f"install vmmem's [{extra or name}] extra"
+        raise ImportError(f"this module needs {name}: {advice}") from error
 
 
 def release_numbers(version: str) -> list[int]:

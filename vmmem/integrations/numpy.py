@@ -8,7 +8,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,6 +17,7 @@ from vmmem.allocators import Allocator
 from vmmem.errors import HookError
 from vmmem.integrations import _hooks
 from vmmem.manager import choose_allocator
+from vmmem.native.binding import lib
 from vmmem.numpy_rule import huge_page_switch
 
 __all__ = ["NumPyHook", "install"]
@@ -59,10 +60,16 @@ def _require_supported() -> None:
     _hooks.require_version("NumPy", numpy.__version__, "2.0", "3")
 
 
-def _new_handler(allocator: Allocator | None) -> object:
+@functools.cache
+def _native() -> ctypes.PyDLL:
+    library = _hooks.native_hooks()
     default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
-    handle = allocator and allocator.handle
-    return _hooks.native_hooks().vmmem_numpy_handler(handle, default, huge_page_switch)
+    library.vmmem_numpy_configure(default, huge_page_switch)
+    return library
+
+
+def _new_handler(allocator: Allocator | None) -> object:
+    return _native().vmmem_numpy_handler(allocator and allocator.handle)
 
 
 def _add_cover(in_force: Callable[[], bool], handler: object) -> None:
@@ -75,7 +82,7 @@ def _add_cover(in_force: Callable[[], bool], handler: object) -> None:
 
 
 def drop_ended_covers() -> None:
-    """Covers end in any order. One that remains takes over what the ended ones below it replaced."""
+    """Covers end in any order. One that remains takes over what the ended ones before it hid."""
     covers, kept, to_restore = _covers.get(), [], None
     for cover in covers:
         to_restore = to_restore or cover.replaced
@@ -121,12 +128,23 @@ def _intercept_new_threads() -> None:
     threading.Thread._bootstrap_inner = cover_and_bootstrap  # type: ignore[attr-defined]
 
 
+def _select_for_all_threads(allocator: Allocator | None) -> None:
+    if allocator:
+        # Any thread may have just read the handle, however the hook changes next.
+        lib.vmmem_allocator_keep_handle(allocator.handle)
+    _native().vmmem_numpy_select(allocator and allocator.handle)
+
+
+_all_threads = _hooks.Switch(_select_for_all_threads)
+
+
 class NumPyHook(_hooks.Hook):
     """A :class:`~vmmem.integrations.Hook` that can be extended to other threads."""
 
     def __init__(self, allocator: Allocator) -> None:
         super().__init__(allocator, NumPyHook._uninstall)
         self._handler = _new_handler(allocator)
+        self._in_all_threads: _hooks.Hook | None = None
 
     def cover_thread(self) -> None:
         """Cover the calling thread too. Pass this as a thread pool's ``initializer``."""
@@ -135,7 +153,9 @@ class NumPyHook(_hooks.Hook):
         _add_cover(lambda: self.installed, self._handler)
 
     def _uninstall(self) -> None:
-        _hooks.native_hooks().vmmem_numpy_uninstall(self._handler)
+        _native().vmmem_numpy_uninstall(self._handler)
+        if self._in_all_threads:
+            self._in_all_threads.uninstall()
         with contextlib.suppress(ValueError):
             _covering_new_threads.remove(self)
         self._undo = None  # so that its covers count as ended
@@ -151,17 +171,29 @@ def _verify(allocator: Allocator) -> None:
     _hooks.require_served("NumPy", allocator, probe.ctypes.data, "it ignored the handler")
 
 
-def install(allocator: Allocator | None = None, *, new_threads: bool = False) -> NumPyHook:
+def _verify_elsewhere(hook: _hooks.Hook) -> None:
+    """An empty context has NumPy's default handler, as every uncovered thread does."""
+    Context().run(_verify, hook.allocator)
+
+
+def install(
+    allocator: Allocator | None = None, *, new_threads: bool = False, all_threads: bool = False
+) -> NumPyHook:
     """Take the data of NumPy's arrays from ``allocator``, by default the CPU's.
 
     This covers the calling thread, and asyncio tasks that it goes on to create. With
-    ``new_threads`` it also covers every :class:`threading.Thread` that starts from now on.
+    ``new_threads`` it also covers every :class:`threading.Thread` that starts from now on. With
+    ``all_threads`` it covers every thread and task that has no other handler, running ones too.
     """
     _require_supported()
     hook = NumPyHook(choose_allocator("cpu", allocator))
     hook.cover_thread()
     try:
         _hooks.outside_budgets(_verify, hook.allocator)
+        if all_threads:
+            hook._in_all_threads = _all_threads.install(
+                _hooks.Hook, hook.allocator, _verify_elsewhere
+            )
     except BaseException:
         hook.uninstall()
         raise

@@ -20,7 +20,7 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(_FOLDER))
 
 # The options with which each library's `install` covers a program that knows nothing of vmmem.
 _HOSTS: dict[str, dict[str, bool]] = {
-    "numpy": {"new_threads": True},
+    "numpy": {"all_threads": True},
     "torch": {},
     "onnxruntime": {"all_sessions": True},
     "tvm": {},

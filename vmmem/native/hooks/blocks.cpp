@@ -40,6 +40,10 @@ void note_owner(void *ptr, vmmem_allocator *owner) {
 
 // The block's allocator, or NULL. If the block stays live, the caller must note its owner again.
 vmmem_allocator *take_owner(void *ptr) {
+    // To find that a block is the library's own, vmmem_owner_of must ask every allocator. Most such
+    // blocks come from malloc, and their alignment gives them away.
+    if (reinterpret_cast<uintptr_t>(ptr) % HOST_ALIGNMENT)
+        return nullptr;
     if (any_listed.load(std::memory_order_relaxed)) {
         std::lock_guard<std::mutex> locked(list_lock);
         auto entry = listed.upper_bound(ptr);

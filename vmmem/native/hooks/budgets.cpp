@@ -120,5 +120,7 @@ EXPORT PyObject *vmmem_budgets_open(vmmem_allocator *allocator) try {
     return PyErr_NoMemory();
 }
 
+EXPORT bool vmmem_budgets_any_open(void) { return open_budgets; }
+
 // Call this once the capsule is in its table. Setting a variable is no change of context.
 EXPORT void vmmem_budgets_reread(void) { read_context(this_threads_copy); }

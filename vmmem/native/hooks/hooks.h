@@ -1,6 +1,6 @@
 /* libvmmem_hooks: the functions that the host libraries call for each allocation of CPU memory,
  * from any thread. The library is private to vmmem.integrations, which holds a lock while it
- * installs or switches the hook of ONNX Runtime or TVM. */
+ * installs or switches a hook that serves the whole process. */
 #pragma once
 
 #include "vmmem.h"

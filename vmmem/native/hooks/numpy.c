@@ -22,58 +22,75 @@ struct numpy_handler {
 
 struct hook {
     struct numpy_handler handler;
-    vmmem_allocator *allocator; /* NULL in the handler that serves only budgets */
+    vmmem_allocator *allocator; /* NULL in a handler that has none of its own */
     /* One thread cannot change another thread's handler. So after uninstall(), this one may stay
-     * in place, and passes new requests that have no budget on to NumPy's default. */
+     * in place, and then acts as if it had no allocator. */
     atomic_bool uninstalled;
-    const struct numpy_handler *fallback;
-    PyObject *huge_page_switch;
 };
 
+/* These three are set once, before any handler exists, and their objects are never destroyed. */
+static PyObject *default_capsule, *huge_page_switch;
+static const struct numpy_handler *original; /* what the default capsule held at first */
+
+static _Atomic(vmmem_allocator *) for_all_threads;
+
+/* A request goes to the first of these that exists: the caller's budget, the handler's allocator,
+ * the allocator for all threads, and NumPy's original handler. */
 static vmmem_status allocate(struct hook *hook, size_t nbytes, unsigned flags, void **ptr) {
-    bool uninstalled = atomic_load_explicit(&hook->uninstalled, memory_order_acquire);
-    flags |= numpy_huge_page_flag(hook->huge_page_switch, nbytes);
-    return vmmem_hooks_alloc(uninstalled ? NULL : hook->allocator, nbytes, flags, ptr);
+    vmmem_allocator *usual =
+        hook->allocator && !hook->uninstalled ? hook->allocator : for_all_threads;
+    flags |= numpy_huge_page_flag(huge_page_switch, nbytes);
+    return vmmem_hooks_alloc(usual, nbytes, flags, ptr);
 }
 
 static void *hook_malloc(void *context, size_t nbytes) {
-    struct hook *hook = context;
     void *ptr;
-    vmmem_status status = allocate(hook, nbytes, 0, &ptr);
+    vmmem_status status = allocate(context, nbytes, 0, &ptr);
     if (status == VMMEM_NOT_FOUND)
-        return hook->fallback->malloc(hook->fallback->context, nbytes);
+        return original->malloc(original->context, nbytes);
     return status == VMMEM_OK ? ptr : NULL;
 }
 
 static void *hook_calloc(void *context, size_t count, size_t size) {
-    struct hook *hook = context;
     size_t nbytes;
     void *ptr;
     if (__builtin_mul_overflow(count, size, &nbytes))
         return NULL;
-    vmmem_status status = allocate(hook, nbytes, VMMEM_ZERO, &ptr);
+    vmmem_status status = allocate(context, nbytes, VMMEM_ZERO, &ptr);
     if (status == VMMEM_NOT_FOUND)
-        return hook->fallback->calloc(hook->fallback->context, count, size);
+        return original->calloc(original->context, count, size);
     return status == VMMEM_OK ? ptr : NULL;
 }
 
 static void *hook_realloc(void *context, void *ptr, size_t nbytes) {
-    struct hook *hook = context;
     void *resized;
     if (!ptr)
         return hook_malloc(context, nbytes);
     vmmem_status status = vmmem_hooks_realloc(ptr, nbytes, &resized);
     if (status == VMMEM_INVALID_POINTER)
-        return hook->fallback->realloc(hook->fallback->context, ptr, nbytes);
+        return original->realloc(original->context, ptr, nbytes);
     return status == VMMEM_OK ? resized : NULL;
 }
 
 /* NumPy's `nbytes` is not always the block's size, so vmmem ignores it. */
 static void hook_free(void *context, void *ptr, size_t nbytes) {
-    struct hook *hook = context;
+    (void)context;
     if (vmmem_hooks_free(ptr) == VMMEM_INVALID_POINTER)
-        hook->fallback->free(hook->fallback->context, ptr, nbytes);
+        original->free(original->context, ptr, nbytes);
 }
+
+#define HANDLER(name, context) {name, 1, context, hook_malloc, hook_calloc, hook_realloc, hook_free}
+
+/* `capsule` is that of NumPy's default handler. A second call does nothing. */
+EXPORT void vmmem_numpy_configure(PyObject *capsule, PyObject *switch_function) {
+    if (original)
+        return;
+    default_capsule = capsule;
+    huge_page_switch = switch_function;
+    original = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+}
+
+/* ---- A handler for one thread or task ---- */
 
 static struct hook *hook_in(PyObject *capsule) {
     struct numpy_handler *handler = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
@@ -87,22 +104,12 @@ static void destroy_hook(PyObject *capsule) {
     free(hook);
 }
 
-/* `fallback` is the capsule of NumPy's default handler, which is never destroyed. Nor is
- * `huge_page_switch`. */
-EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallback,
-                                     PyObject *huge_page_switch) {
-    const struct numpy_handler *default_handler = PyCapsule_GetPointer(fallback, CAPSULE_NAME);
-    if (!default_handler)
-        return NULL;
+EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator) {
+    ASSERT(original);
     struct hook *hook = malloc(sizeof *hook);
     if (!hook)
         return PyErr_NoMemory();
-    *hook = (struct hook){
-        .handler = {"vmmem", 1, hook, hook_malloc, hook_calloc, hook_realloc, hook_free},
-        .allocator = allocator,
-        .fallback = default_handler,
-        .huge_page_switch = huge_page_switch,
-    };
+    *hook = (struct hook){.handler = HANDLER("vmmem", hook), .allocator = allocator};
     PyObject *capsule = PyCapsule_New(&hook->handler, CAPSULE_NAME, destroy_hook);
     if (!capsule)
         free(hook);
@@ -112,3 +119,20 @@ EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator, PyObject *fallb
 }
 
 EXPORT void vmmem_numpy_uninstall(PyObject *capsule) { hook_in(capsule)->uninstalled = true; }
+
+/* ---- The handler for all threads ----
+ *
+ * Each thread and task that has chosen no handler uses NumPy's default capsule, so replacing the
+ * pointer in that capsule reaches all of them at once. Arrays from before and after the change hold
+ * the same capsule, and only our functions can free both kinds. So the original never goes back:
+ * switching off restores just its name. */
+
+static struct hook switched_on = {.handler = HANDLER("vmmem", &switched_on)};
+static struct hook switched_off = {.handler = HANDLER("default_allocator", &switched_off)};
+
+/* The allocator's handle must be permanent. NULL switches the hook off. */
+EXPORT void vmmem_numpy_select(vmmem_allocator *allocator) {
+    ASSERT(original);
+    for_all_threads = allocator;
+    PyCapsule_SetPointer(default_capsule, allocator ? &switched_on.handler : &switched_off.handler);
+}
