@@ -9,14 +9,17 @@ import ctypes
 import functools
 import importlib
 import sys
+import warnings
 
 from vmmem.allocators import Allocator
 from vmmem.devices import cpu
 from vmmem.errors import HookError, InvalidValueError
 from vmmem.integrations import _hooks, numpy
+from vmmem.integrations._imports import ImportWatcher
 from vmmem.manager import overrides
 
 _KEY = object()
+_OURS = "vmmem.integrations."
 
 # For each library but NumPy, the module whose `follow_budgets` has not been called yet.
 _unprepared = {
@@ -24,6 +27,7 @@ _unprepared = {
     "onnxruntime": "vmmem.integrations.onnxruntime",
     "tvm": "vmmem.integrations.tvm",
 }
+_waiting: set[str] = set()  # those of them that were imported while a block was open
 
 _THREAD_STATE_WORDS = 40  # `context` is well within these in every Python that we know
 
@@ -52,16 +56,41 @@ def _native() -> ctypes.PyDLL:
     return library
 
 
+def _prepare_host(host: str) -> None:
+    if module := _unprepared.get(host):
+        importlib.import_module(module).follow_budgets()
+        _unprepared.pop(host, None)
+
+
+def _after_import(name: str) -> None:
+    """A library that is imported while a block is open cannot wait for the next block."""
+    host = name.removeprefix(_OURS)
+    if name == host and _native().vmmem_budgets_any_open():
+        _waiting.add(host)
+    # If our module for the library is what imports it, this is called again when that has loaded.
+    if host not in _waiting or _OURS + host in _watcher.loading:
+        return
+    _waiting.discard(host)
+    try:
+        _prepare_host(host)
+    except Exception as error:
+        # Raising would undo the import, and these libraries do not survive a second one.
+        warnings.warn(f"{host} does not follow budgets: {error}", RuntimeWarning, stacklevel=1)
+
+
+_watcher = ImportWatcher({*_unprepared, *(_OURS + host for host in _unprepared)}, _after_import)
+sys.meta_path.insert(0, _watcher)
+
+
 def prepare(allocator: Allocator) -> None:
     """Make each library that has been imported follow budgets from now on."""
     if allocator.device != cpu():
         raise InvalidValueError(
             f"hosts=True needs an allocator of the CPU, but allocator serves {allocator.device}"
         )
-    for host, module in _unprepared.copy().items():
+    for host in _unprepared.copy():
         if sys.modules.get(host):
-            importlib.import_module(module).follow_budgets()
-            _unprepared.pop(host, None)
+            _prepare_host(host)
 
 
 def begin(table: dict[object, object], allocator: Allocator) -> None:

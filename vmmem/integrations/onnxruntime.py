@@ -53,7 +53,8 @@ class OnnxRuntimeHook(_hooks.Hook):
 
 
 def _hook_for_session(options: Any) -> contextlib.AbstractContextManager[OnnxRuntimeHook | None]:
-    if options is not None and _setting(options) is not None:
+    # A "1" is no reason to stop here: an earlier budget may have left it, and its hook has gone.
+    if options is not None and _setting(options) not in (None, "1"):
         return contextlib.nullcontext()
     if hooks := [hook for hook in _covering_all_sessions if hook.installed]:
         return contextlib.nullcontext(hooks[-1])

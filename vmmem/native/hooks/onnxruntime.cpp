@@ -34,7 +34,7 @@ MemoryInfo *cpu_memory;
 // Nothing tells when a session or its outputs have finished with an adapter. So no adapter is ever
 // destroyed, and each keeps a reference to its allocator.
 Adapter *adapters;
-bool registered;
+vmmem_allocator *registered;
 std::string failure;
 
 enum Slot {
@@ -92,8 +92,11 @@ bool replace_allocator(Env *env, vmmem_allocator *allocator) {
         return false;
     if (registered && !succeeds(UNREGISTER_ALLOCATOR, env, cpu_memory))
         return false;
-    registered = allocator && succeeds(REGISTER_ALLOCATOR, env, adapter_for(allocator));
-    return registered || !allocator;
+    registered = nullptr;
+    if (allocator && !succeeds(REGISTER_ALLOCATOR, env, adapter_for(allocator)))
+        return false;
+    registered = allocator;
+    return true;
 }
 
 } // namespace
@@ -109,6 +112,9 @@ EXPORT Status *RegisterCustomOps(void *, const ApiBase *base) {
 EXPORT const char *vmmem_onnxruntime_select(vmmem_allocator *allocator) {
     if (!api)
         return "it does not offer version 18 of its C API";
+    // A session that another thread creates in the middle of a replacement would miss the hook.
+    if (allocator == registered)
+        return nullptr;
     Env *env;
     if (!succeeds(CREATE_ENV, LOG_WARNINGS, "vmmem", &env))
         return failure.c_str();
