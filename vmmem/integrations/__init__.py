@@ -11,5 +11,8 @@ __all__ = ["Hook"]
 
 defer(
     __name__,
-    {"._hooks": ["Hook"], ".": ["cuda_core", "cupy", "numpy", "onnxruntime", "torch", "tvm"]},
+    {
+        "._hooks": ["Hook"],
+        ".": ["cuda_core", "cupy", "numpy", "onnxruntime", "prometheus", "torch", "tvm"],
+    },
 )
