@@ -283,7 +283,7 @@ def test_the_example_server_sheds_only_the_huge_request():
     assert textwrap.indent("\n".join(lines), "   ") in page
 
 
-def test_a_budget_stands_apart_from_the_limit_of_vmmem_run():
+def test_a_budget_stands_apart_from_the_limit_of_vmmem_run(tmp_path):
     program = """if True:
         import numpy as np, vmmem
         usual, pool = vmmem.MemoryManager().get_allocator("cpu"), vmmem.PooledAllocator("cpu")
@@ -292,7 +292,8 @@ def test_a_budget_stands_apart_from_the_limit_of_vmmem_run():
         outside = np.empty(1 << 20, "uint8")
         print(pool.owns(inside.ctypes.data), usual.owns(outside.ctypes.data))
     """
-    assert command("run", "--limit", "16MiB", "-c", program).stdout == "True True\n"
+    result = command("run", "--limit", "16MiB", "-c", program, cwd=tmp_path)
+    assert result.stdout == "True True\n"
 
 
 @peers

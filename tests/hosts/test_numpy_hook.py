@@ -1,12 +1,11 @@
 import asyncio
-import contextvars
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import MIB, PAGE, command, resident_bytes, run_python
+from support import MIB, PAGE, TESTS, command, resident_bytes, run, run_python
 
 import vmmem
 from vmmem.integrations.numpy import install
@@ -101,9 +100,8 @@ def test_new_threads_can_be_covered_beside_a_profiler(pool):
         threading.setprofile(None)
 
 
-@pytest.mark.parametrize("option", ["new_threads", "all_threads"])
-def test_a_profiler_that_is_set_later_leaves_new_threads_covered(pool, option):
-    with install(pool, **{option: True}):
+def test_a_profiler_that_is_set_later_leaves_new_threads_covered(pool):
+    with install(pool, new_threads=True):
         threading.setprofile(lambda frame, event, argument: None)
         try:
             assert in_a_new_thread(new_array_is_from, pool)
@@ -111,43 +109,11 @@ def test_a_profiler_that_is_set_later_leaves_new_threads_covered(pool, option):
             threading.setprofile(None)
 
 
-def test_all_threads_reaches_running_threads_and_every_context(allocator):
-    context = contextvars.Context()
-    with ThreadPoolExecutor(1) as running:
-        earlier = [running.submit(np.arange, size).result() for size in range(1, 100_000, 5000)]
-        with in_a_new_thread(lambda: install(allocator, all_threads=True)):
-            assert running.submit(new_array_is_from, allocator).result()
-            assert context.run(new_array_is_from, allocator)
-            assert context.run(handler_name) == "vmmem"
-            for array in earlier:
-                array.resize(200_000, refcheck=False)
-                assert not allocator.owns(array.ctypes.data)
-            del earlier, array
-            kept = context.run(np.arange, 1000)
-        assert not running.submit(new_array_is_from, allocator).result()
-    assert context.run(handler_name) == "default_allocator"
-    kept.resize(100_000, refcheck=False)
-    assert (allocator.owns(kept.ctypes.data), kept.sum()) == (True, 499_500)
-    del kept
-    assert allocator.stats().live_blocks == 0
+def test_all_threads():
+    assert run(sys.executable, TESTS / "hosts/all_threads_cases.py").stdout == "passed\n"
 
 
-def test_all_threads_gives_way_to_a_thread_s_own_hook_and_to_a_later_one():
-    first, second, own = (vmmem.PooledAllocator("cpu") for _ in range(3))
-    context = contextvars.Context()
-    own_hook = context.run(install, own)
-    with install(first, all_threads=True):
-        with install(second, all_threads=True):
-            assert contextvars.Context().run(new_array_is_from, second)
-            assert context.run(new_array_is_from, own)
-        own_hook.uninstall()
-        assert context.run(new_array_is_from, first)
-        with pytest.raises(MemoryError):
-            install(vmmem.NaiveAllocator("cpu", limit=0), all_threads=True)
-        assert contextvars.Context().run(new_array_is_from, first)
-
-
-def test_vmmem_run_binds_every_thread_when_a_worker_imports_numpy():
+def test_vmmem_run_binds_every_thread_when_a_worker_imports_numpy(tmp_path):
     program = """if True:
         from concurrent.futures import ThreadPoolExecutor
         def outcome():
@@ -160,7 +126,7 @@ def test_vmmem_run_binds_every_thread_when_a_worker_imports_numpy():
         older.submit(int).result()
         print(importer.submit(outcome).result(), older.submit(outcome).result(), outcome())
     """
-    result = command("run", "--limit", "16MiB", "-c", program)
+    result = command("run", "--limit", "16MiB", "-c", program, cwd=tmp_path)
     assert result.stdout.split() == ["refused"] * 3
     assert "3 refused; numpy hooked" in result.stderr
 

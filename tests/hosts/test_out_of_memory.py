@@ -2,10 +2,10 @@
 
 import importlib
 import mmap
+import sys
 
 import numpy as np
 import pytest
-from support import run_python
 
 import vmmem
 from vmmem import is_out_of_memory
@@ -78,11 +78,9 @@ def test_only_an_exception_will_do(value):
 
 
 def test_it_imports_nothing():
-    run_python("""
-        before = set(sys.modules)
-        assert vmmem.is_out_of_memory(RuntimeError("std::bad_alloc"))
-        assert set(sys.modules) == before and "torch" not in before
-    """)
+    before = set(sys.modules)
+    assert not is_out_of_memory(RuntimeError("every library's words are tried on this"))
+    assert set(sys.modules) == before
 
 
 @pytest.mark.peers

@@ -20,7 +20,7 @@ def sizeof(request):
 def test_arrays_and_storages_count_their_bytes(sizeof):
     array = vmmem.empty(25 * MIB, "float32")
     part = array.storage.alloc_ndarray(0, 2 * MIB, "int4")
-    broadcast = vmmem.from_dlpack(np.broadcast_to(np.zeros(MIB, "uint8"), (50, MIB)))
+    broadcast = vmmem.from_dlpack(np.ndarray((50, MIB), "uint8", bytearray(MIB), strides=(0, 1)))
     sizes = [sizeof(each) for each in (array, array.storage, part, broadcast)]
     assert sizes == pytest.approx([100 * MIB, 100 * MIB, MIB, MIB], abs=KIB)
 
