@@ -27,7 +27,6 @@ _CARRIERS = {
     ("onnxruntime", "EPFail"),
     ("onnxruntime", "Fail"),
     ("onnxruntime", "RuntimeException"),
-    ("torch", "Error"),  # TorchScript's
 }
 
 

@@ -18,7 +18,7 @@ class NDArray(_ext.NDArrayBase):
     """A typed, shaped view of a :class:`Storage`. It does no arithmetic.
 
     Hand it to a library that does, with no copy: ``np.asarray(x)``, ``memoryview(x)`` or any
-    ``from_dlpack(x)``.
+    ``from_dlpack(x)``. ``sys.getsizeof``, and so Dask, counts its bytes.
     """
 
     __slots__ = ()
