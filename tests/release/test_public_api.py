@@ -30,6 +30,7 @@ MODULES = (
     "planning",
     "integrations",
     *(f"integrations.{h}" for h in HOSTS),
+    "integrations.prometheus",
 )
 BUILT_BY_NEW = ("PooledAllocator", "NaiveAllocator", "Storage", "DataType", "Device", "Lifetime")
 
@@ -72,7 +73,8 @@ def c_declarations():
 def present_api():
     """The hosts are stood in for, since only our own names matter here."""
     yield from python_names(vmmem)
-    with mock.patch.dict(sys.modules, {host: mock.Mock() for host in HOSTS if host != "numpy"}):
+    optional = {*HOSTS, "prometheus_client", "prometheus_client.core"} - {"numpy"}
+    with mock.patch.dict(sys.modules, {name: mock.Mock() for name in optional}):
         for name in MODULES:
             yield from python_names(importlib.import_module(f"vmmem.{name}"), f"{name}.")
     yield from flags()

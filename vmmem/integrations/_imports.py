@@ -1,27 +1,34 @@
-"""Tells vmmem when a program has imported certain modules. Python has no hook for that."""
+"""Tells vmmem when a program has imported certain modules. Python has no hook for that.
 
-import importlib.util
-from collections.abc import Callable, Collection, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+cli/startup/sitecustomize.py runs this file as every Python under ``vmmem run`` starts. So it
+imports nothing until one of those modules is asked for.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 class ImportWatcher:
     """A finder for ``sys.meta_path``. The other finders locate each module; for one of ``names``,
     this one then has the loader call ``on_loaded`` before the ``import`` statement returns."""
 
-    def __init__(self, names: Collection[str], on_loaded: Callable[[str], object]) -> None:
+    def __init__(self, names: "Collection[str]", on_loaded: "Callable[[str], object]") -> None:
         self.loading: set[str] = set()  # the names whose code is running now
         self._names = names
         self._on_loaded = on_loaded
         self._searching = False  # Python holds its import lock while it calls a finder
 
     def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
         if name not in self._names or self._searching or target:  # a reload has a target
             return None
+        import importlib.util
+
         self._searching = True
         try:
             spec = importlib.util.find_spec(name)
@@ -31,10 +38,10 @@ class ImportWatcher:
             self._extend(spec.loader, name)
         return spec
 
-    def _extend(self, loader: Any, name: str) -> None:
+    def _extend(self, loader: "Any", name: str) -> None:
         load = loader.exec_module
 
-        def load_and_tell(module: ModuleType) -> None:
+        def load_and_tell(module: "ModuleType") -> None:
             if module.__name__ != name:  # the loader of a zip file serves all its modules
                 load(module)
                 return

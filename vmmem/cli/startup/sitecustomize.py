@@ -10,9 +10,6 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
     from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
@@ -49,59 +46,34 @@ def _install_hook(host: str) -> None:
     importlib.import_module(_PREFIX + host).install(pool, **_HOSTS[host])
 
 
-class HostWatcher:
-    """A finder for ``sys.meta_path``. It lets the other finders locate a module, and adds a step to
-    the end of its loading."""
+def _import_watcher_class() -> "Any":
+    """Importing its module in the usual way would import vmmem, and so NumPy."""
+    name, loader_class = "vmmem.integrations._imports", type(globals()["__loader__"])
+    loader = loader_class(name, os.path.join(_PACKAGE_FOLDER, "integrations", "_imports.py"))
+    names = {"__name__": name}
+    exec(loader.get_code(name), names)
+    return names["ImportWatcher"]
+
+
+class HostHooker:
+    """Hooks each host as soon as both it and vmmem's module for it have finished loading."""
 
     def __init__(self) -> None:
         self._outcomes = dict.fromkeys(_HOSTS, "not imported")
         self._waiting: list[str] = []  # imported, and not yet hooked
-        self._finding: set[str] = set()
-        self._loading: set[str] = set()
+        self._watcher = _import_watcher_class()(_WATCHED, self._after_loading)
 
     def start(self) -> None:
-        sys.meta_path.insert(0, self)
+        sys.meta_path.insert(0, self._watcher)
         for host in _HOSTS.keys() & sys.modules.keys():  # A .pth file has imported it.
             self._after_loading(host)
-
-    def find_spec(
-        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        if name not in _WATCHED or name in self._finding or name in sys.modules:
-            return None
-        import importlib.util
-
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.discard(name)
-        if spec and hasattr(spec.loader, "exec_module"):
-            self._watch_loading(spec.loader, name)
-        return spec
-
-    def _watch_loading(self, loader: "Any", name: str) -> None:
-        load = loader.exec_module
-
-        def load_and_hook(module: "ModuleType") -> None:
-            if module.__name__ != name:  # One loader may serve a whole archive.
-                load(module)
-                return
-            self._loading.add(name)
-            try:
-                load(module)
-            finally:
-                self._loading.discard(name)
-            self._after_loading(name)
-
-        loader.exec_module = load_and_hook
 
     def _after_loading(self, name: str) -> None:
         if self._outcomes.get(name) == "not imported":
             self._outcomes[name] = "not hooked"
             self._waiting.append(name)
         for host in self._waiting.copy():
-            if not self._loading & {"vmmem", _PREFIX + host}:
+            if not self._watcher.loading & {"vmmem", _PREFIX + host}:
                 self._hook(host)
 
     def _hook(self, host: str) -> None:
@@ -125,7 +97,7 @@ def _leave_the_path() -> None:
 
 
 _leave_the_path()
-HostWatcher().start()
+HostHooker().start()
 # If there is no other sitecustomize, Python expects the error that this raises.
 del sys.modules[__name__]
 __import__("sitecustomize")
