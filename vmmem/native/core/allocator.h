@@ -37,7 +37,8 @@ struct vmmem_allocator {
     /* Exempt blocks share pages with the others, so pages cannot be charged to one kind. Once there
      * has been an exempt block, the limit bounds the other blocks' bytes instead. */
     bool limits_block_bytes;
-    size_t exempt_bytes; /* with their padding */
+    size_t exempt_bytes;      /* with their padding */
+    size_t exempt_live_bytes; /* as requested */
     struct decay decay;
     bool permanent; /* set by vmmem_allocator_keep_handle */
     bool disposed;

@@ -12,6 +12,15 @@ size_t vmmem_allocator_get_limit(vmmem_allocator *allocator) {
     return limit;
 }
 
+/* With the lock. For a pool that has had exempt blocks, the bytes that its limit applies to. */
+static size_t limited_block_bytes(vmmem_allocator *allocator) {
+    ASSERT_LOCKED(allocator);
+    ASSERT(allocator->limits_block_bytes);
+    vmmem_stats stats;
+    allocator_read_stats(allocator, &stats);
+    return saturating_sub(stats.live_bytes, allocator->exempt_live_bytes);
+}
+
 vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit) {
     vmmem_stats stats;
     vmmem_status collected = VMMEM_OK;
@@ -24,18 +33,21 @@ vmmem_status vmmem_allocator_set_limit(vmmem_allocator *allocator, size_t limit)
         allocator_shrink(allocator, limit);
         allocator_read_stats(allocator, &stats);
     }
-    if (allocator->limits_block_bytes)
-        stats.reserved_bytes = stats.live_bytes =
-            saturating_sub(stats.live_bytes, allocator->exempt_bytes);
-    bool fits = stats.reserved_bytes <= limit;
-    if (fits) {
+    bool limits_blocks = allocator->limits_block_bytes;
+    size_t in_use = limits_blocks ? limited_block_bytes(allocator) : stats.reserved_bytes;
+    if (in_use <= limit) {
         allocator->limit = limit;
         allocator->auto_limit = false;
     }
     allocator_unlock(allocator);
-    if (fits)
+    if (in_use <= limit)
         return VMMEM_OK;
     TRY(collected);
+    if (limits_blocks)
+        return fail(
+            VMMEM_INVALID_ARGUMENT,
+            "limit %zu is below what is in use: live %zu bytes, not counting malloc's blocks",
+            limit, in_use);
     return fail(VMMEM_INVALID_ARGUMENT,
                 "limit %zu is below what is in use: live %" PRIu64 " bytes, reserved %" PRIu64
                 " bytes",

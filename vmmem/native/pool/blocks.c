@@ -151,6 +151,7 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         span->entry.owner = allocator;
         span->entry.exempt = request->exempt;
         allocator->exempt_bytes += request->exempt ? span->size : 0;
+        allocator->exempt_live_bytes += request->exempt ? request->nbytes : 0;
         span->requested = request->nbytes;
         span->offset = (uint16_t)placement.offset;
         span->wants_huge_pages = placement.wants_huge_pages;
@@ -173,6 +174,7 @@ static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
         return false;
     count_free(&pool->layer.stats, span->requested);
     pool->layer.allocator->exempt_bytes -= span->entry.exempt ? span->size : 0;
+    pool->layer.allocator->exempt_live_bytes -= span->entry.exempt ? span->requested : 0;
     pool_note_freed(pool, span->requested);
     pool_set_map_cells(pool, span, NULL);
     pool_poison(pool, span_start(span), span->size);

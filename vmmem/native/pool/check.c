@@ -3,7 +3,7 @@
 #include "support/error.h"
 
 struct tally {
-    size_t free_spans, placed_bytes, exempt_bytes;
+    size_t free_spans, placed_bytes, exempt_bytes, exempt_live_bytes;
     size_t live_blocks, live_bytes;
     size_t cached_slots, partial_slabs, class_bytes[CLASS_COUNT];
     size_t cache_capacity, active_caches;
@@ -58,6 +58,7 @@ static vmmem_status check_block(struct pool *pool, const struct span *span, stru
     tally->live_blocks++;
     tally->live_bytes += span->requested;
     tally->exempt_bytes += span->entry.exempt ? span->size : 0;
+    tally->exempt_live_bytes += span->entry.exempt ? span->requested : 0;
     return VMMEM_OK;
 }
 
@@ -196,6 +197,7 @@ static vmmem_status check_structures(struct pool *pool) {
     const vmmem_stats *stats = &pool->layer.stats;
     VERIFY(found.placed_bytes == pool->placed_bytes);
     VERIFY(found.exempt_bytes == pool->layer.allocator->exempt_bytes);
+    VERIFY(found.exempt_live_bytes == pool->layer.allocator->exempt_live_bytes);
     VERIFY(found.live_blocks == stats->allocs - stats->frees);
     VERIFY(found.live_bytes == stats->live_bytes);
     VERIFY(found.idle_pages == pool->pages.idle);

@@ -148,6 +148,7 @@ void *pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
         count_free(&layer->stats, former);
         count_alloc(&layer->stats, nbytes);
         layer->allocator->exempt_bytes += request.exempt ? size - former_size : 0;
+        layer->allocator->exempt_live_bytes += request.exempt ? nbytes - former : 0;
         pool_poison(pool, (uintptr_t)ptr, former);
         span = resized;
         span->requested = nbytes;
