@@ -67,18 +67,20 @@ static void schedule(struct decay *decay, double visit_at) {
 
 /* ---- A visit to one allocator ---- */
 
-/* Only the decay thread calls this, and there is one at a time. Each look serves each allocator
+/* It should if memory is nearly full, or if this thread is all that keeps the process alive.
+ *
+ * Only the decay thread calls this, and there is one at a time. Each look serves each allocator
  * once, so that a busy program in a full container does not lose its pages after every free. */
 static bool should_release_at_once(struct decay *decay) {
     static double looked_at;
-    static bool nearly_full;
+    static bool urgent;
     if (os_seconds() >= looked_at + POLL_SECONDS) {
-        nearly_full = os_headroom().nearly_full;
+        urgent = os_headroom().nearly_full || os_is_last_thread();
         looked_at = os_seconds();
     }
     bool is_news = decay->look_served != looked_at;
     decay->look_served = looked_at;
-    return nearly_full && is_news;
+    return urgent && is_news;
 }
 
 static double tick_seconds(const struct decay *decay) {
@@ -284,6 +286,8 @@ void decay_forget(vmmem_allocator *allocator) {
 /* ---- Pausing ---- */
 
 void vmmem_decay_pause(void) {
+    int cancellation; /* A thread that was cancelled in the wait below would keep the lock. */
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     decay_lock();
     pauses++;
     pthread_cond_broadcast(&changed);
@@ -293,6 +297,7 @@ void vmmem_decay_pause(void) {
         os_wait_until_thread_is_gone(ended_thread);
     ended_thread = 0;
     decay_unlock();
+    pthread_setcancelstate(cancellation, NULL);
 }
 
 void vmmem_decay_resume(void) {

@@ -85,6 +85,8 @@ struct layer_ops {
 
     /* Applies the cache limit, and gives idle memory back until at most `reserved` bytes remain. */
     void (*shrink)(struct layer *, size_t reserved);
+    /* Gives back the addresses that lie beyond the last block of each range. */
+    void (*shorten_ranges)(struct layer *);
     /* Moves idle pages together, and returns the bytes moved. */
     size_t (*compact)(struct layer *);
     /* Whether a freed block would go straight back to the backend, so should not be kept waiting.

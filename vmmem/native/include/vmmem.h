@@ -419,7 +419,7 @@ void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size
 /**
  * As :c:func:`vmmem_alloc`, for a pool of pageable host memory. It is meant for blocks above
  * 64 KiB, because each takes whole units of 4 KiB. Returns NULL if the pool cannot serve the
- * request now, which in debug mode it never can.
+ * request now: in debug mode, during a fork, or from inside another of vmmem's calls.
  *
  * From the first exempt block on, the pool's limit bounds the bytes of its other blocks, instead of
  * the reserved bytes.
@@ -438,6 +438,13 @@ void *vmmem_exempt_realloc(void *ptr, size_t nbytes);
 
 /** Free an exempt block. */
 void vmmem_exempt_free(void *ptr);
+
+/**
+ * Give the pool's idle memory back if that can be done now, and return the bytes. With
+ * ``addresses_too``, it also gives back the addresses that it had set aside for growth, which count
+ * against ``RLIMIT_AS`` and ``RLIMIT_MEMLOCK``.
+ */
+size_t vmmem_exempt_release(vmmem_allocator *allocator, bool addresses_too);
 
 /* ---- Recording ---- */
 

@@ -16,8 +16,15 @@ static void tell_layers_of_fork(vmmem_allocator *allocator, enum fork_phase phas
     }
 }
 
+/* Whether a signal handler is forking while its thread holds a lock of ours. Taking the locks would
+ * then never end. Nor is it needed in a program with one thread, whose child goes on with the
+ * interrupted call. glibc's malloc allows such a fork too. */
+static THREAD_LOCAL bool forks_under_lock;
+
 /* Holding every lock across the fork means that the child finds no change half made. */
 static void before_fork(void) {
+    if ((forks_under_lock = locks_held))
+        return;
     vmmem_decay_pause();
     pthread_mutex_lock(&registry_lock);
     pthread_mutex_lock(&cache_table_lock);
@@ -29,6 +36,8 @@ static void before_fork(void) {
 }
 
 static void after_fork(enum fork_phase phase) {
+    if (forks_under_lock)
+        return;
     if (phase == FORK_CHILD)
         decay_reset_in_child();
     decay_unlock();
@@ -48,7 +57,8 @@ static void after_fork_in_parent(void) { after_fork(FORK_PARENT); }
 
 static void after_fork_in_child(void) { after_fork(FORK_CHILD); }
 
-__attribute__((constructor)) static void watch_forks(void) {
+/* It has the first priority that is not reserved, so that it runs before exempt.c's. */
+__attribute__((constructor(101))) static void watch_forks(void) {
     /* Our handlers need malloc, so a replacement of it must have registered its own first. */
     void *volatile first_block = malloc(1);
     free(first_block);

@@ -78,3 +78,31 @@ void pool_release_unused_addresses(struct pool *pool) {
         heap_drop_spares(&pool->shared.heaps[zone]);
     pool->peak_placed_bytes = pool->placed_bytes;
 }
+
+static void shorten_range(struct pool *pool, struct range *range) {
+    struct span *last = range->first;
+    while (last->right)
+        last = last->right;
+    if (last->kind != SPAN_FREE || last->arena != &pool->shared)
+        return;
+    struct window unused = whole_pages(last);
+    size_t kept = unused.end;
+    while (kept > max_size(unused.first, 1) && range->pages[kept - 1].state == PAGE_ABSENT &&
+           !range->tags[kept - 1])
+        kept--;
+    if (kept == unused.end)
+        return;
+    uintptr_t end = page_address(range, kept);
+    pool_unpoison(pool, end, saturating_sub(range->base + range->poisoned_bytes, end));
+    heap_shorten_last_hole(heap_of(last), last, end);
+    range_shorten(pool->pages.backend, range, kept);
+}
+
+void pool_shorten_ranges(struct layer *layer) {
+    struct pool *pool = as_pool(layer);
+    ASSERT_POOL_LOCKED(pool);
+    ASSERT(pool->pages.backend->properties.has_system_pages);
+    for_each_range(range, pool) {
+        shorten_range(pool, range);
+    }
+}

@@ -138,6 +138,7 @@ const struct layer_ops pool_layer = {
     .find = pool_find,
     .visit = pool_visit,
     .shrink = pool_shrink,
+    .shorten_ranges = pool_shorten_ranges,
     .compact = pool_compact,
     .wants_blocks_back = pool_wants_blocks_back,
     .holds_addresses = pool_holds_addresses,

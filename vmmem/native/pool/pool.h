@@ -277,6 +277,9 @@ void pool_remove_range(struct pool *pool, struct range *range);
 /* Gives back the addresses and bookkeeping that no block needs. */
 void pool_release_unused_addresses(struct pool *pool);
 
+/* The layer's operation. The backend must be able to free a part of a range, as the host's can. */
+void pool_shorten_ranges(struct layer *layer);
+
 /* ---- segments.c ---- */
 
 vmmem_status pool_add_segment(struct pool *pool, struct request *request, struct arena *arena,

@@ -168,6 +168,17 @@ void heap_remove_range(struct heap *heap, struct range *range) {
     }
 }
 
+void heap_shorten_last_hole(struct heap *heap, struct span *hole, uintptr_t end) {
+    ASSERT(hole->kind == SPAN_FREE && !hole->right);
+    ASSERT(end >= span_start(hole) && end < span_end(hole) && end > hole->range->base);
+    leave_bin(heap, hole);
+    hole->size = end - span_start(hole);
+    if (hole->size)
+        enter_bin(heap, hole);
+    else
+        unlink_span(heap, hole);
+}
+
 struct span *heap_carve(struct heap *heap, struct span *hole, uintptr_t start, size_t size,
                         enum span_kind kind) {
     ASSERT(hole->kind == SPAN_FREE && kind != SPAN_FREE);

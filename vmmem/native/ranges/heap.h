@@ -33,6 +33,9 @@ struct span *heap_add_range(struct heap *heap, struct arena *arena, struct range
 /* Frees the records of a range whose holes are all in this heap, and that has no live ones. */
 void heap_remove_range(struct heap *heap, struct range *range);
 
+/* Makes the hole at the end of a range stop at `end`. If that is its start, it ceases to exist. */
+void heap_shorten_last_hole(struct heap *heap, struct span *hole, uintptr_t end);
+
 static inline bool span_fits(const struct span *hole, size_t size, size_t alignment) {
     return align_up(span_start(hole), alignment) + size <= span_end(hole);
 }

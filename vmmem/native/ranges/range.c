@@ -20,6 +20,7 @@ static struct range *create_record(struct backend *backend, uintptr_t base, size
         return NULL;
     range->base = base;
     range->size = size;
+    range->record_bytes = record_bytes(pages);
     range->page_shift = floor_log2(backend->page_size);
     range->tags = (page_tag *)&range->pages[pages];
     return range;
@@ -56,6 +57,16 @@ vmmem_status range_create_segment(struct backend *backend, size_t size, size_t a
     return VMMEM_OK;
 }
 
+void range_shorten(struct backend *backend, struct range *range, size_t pages) {
+    size_t size = pages << range->page_shift;
+    ASSERT(backend->paging && size && size < range->size);
+    backend->paging->free_addresses(backend, range->base + size, range->size - size);
+    range->size = range->in_pool.nbytes = size;
+    range->poisoned_bytes = min_size(range->poisoned_bytes, size);
+    range->pages_reached = min_size(range->pages_reached, pages);
+    range->next_free_part = 0;
+}
+
 static void free_addresses_except_lost(struct backend *backend, struct range *range, size_t pages) {
     for (size_t first = 0, end; first < pages; first = end + 1) {
         for (end = first; end < pages && range->pages[end].state != PAGE_LOST;)
@@ -76,6 +87,4 @@ void range_destroy(struct backend *backend, struct range *range) {
     range_forget(range);
 }
 
-void range_forget(struct range *range) {
-    os_table_destroy(range, record_bytes(range->size >> range->page_shift));
-}
+void range_forget(struct range *range) { os_table_destroy(range, range->record_bytes); }

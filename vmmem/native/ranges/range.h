@@ -79,6 +79,7 @@ struct range {
     struct link in_empty_segments; /* linked to itself while it is not listed */
     uintptr_t base;
     size_t size;
+    size_t record_bytes; /* of this record, with its pages and tags */
     unsigned page_shift;
     unsigned zone;
     size_t poisoned_bytes; /* from the base, in an ASan build */
@@ -156,6 +157,9 @@ vmmem_status range_create(struct backend *backend, size_t needed, size_t wanted,
 /* A range over one allocation of the backend's, with every page resident. */
 vmmem_status range_create_segment(struct backend *backend, size_t size, size_t alignment,
                                   void *stream, struct range **range);
+
+/* Keeps the first `pages` pages. The others must be absent, and in no span. */
+void range_shorten(struct backend *backend, struct range *range, size_t pages);
 
 /* Unless it is a segment, the range must have no resident pages. */
 void range_destroy(struct backend *backend, struct range *range);

@@ -87,6 +87,12 @@ void os_global_barrier(void);
 /* The time on CLOCK_MONOTONIC. */
 double os_seconds(void);
 
+/* For a loop that waits for another thread. It is not a point at which a thread is cancelled. */
+void os_sleep_briefly(void);
+
+/* Whether main has ended with pthread_exit, and the caller is the only thread that is left. */
+bool os_is_last_thread(void);
+
 /* Starts a detached thread on which every signal is blocked. */
 bool os_start_thread(void *(*run)(void *));
 

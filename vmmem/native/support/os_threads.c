@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "support/os.h"
+#include "support/system_files.h"
 
 double os_seconds(void) {
     struct timespec now;
@@ -16,11 +17,14 @@ double os_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
+/* The C library's nanosleep would let the thread be cancelled, perhaps while it holds a lock. */
 static void sleep_microseconds(long microseconds) {
     struct timespec wait = {.tv_nsec = microseconds * 1000};
-    while (nanosleep(&wait, &wait) != 0 && errno == EINTR)
+    while (syscall(SYS_nanosleep, &wait, &wait) != 0 && errno == EINTR)
         continue;
 }
+
+void os_sleep_briefly(void) { sleep_microseconds(20); }
 
 /* ---- Barriers ---- */
 
@@ -81,5 +85,12 @@ long os_name_this_thread(const char *name) {
 void os_wait_until_thread_is_gone(long id) {
     double deadline = os_seconds() + 0.5;
     while (syscall(SYS_tgkill, getpid(), id, 0) == 0 && os_seconds() < deadline)
-        sleep_microseconds(20);
+        os_sleep_briefly();
+}
+
+/* Linux goes on counting the main thread, but lists no memory for it. */
+bool os_is_last_thread(void) {
+    size_t fields[] = {0, SIZE_MAX};
+    read_fields("/proc/self/status", (const char *const[]){"Threads:", "VmSize:", NULL}, fields);
+    return fields[0] == 2 && fields[1] == SIZE_MAX;
 }
