@@ -6,10 +6,10 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include "preload/code_range.h"
 #include "preload/large_blocks.h"
+#include "preload/next_call.h"
 #include "preload/next_malloc.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 /* Leaves the calling entry point with a block of the pool's, if that serves the request. */
 #define RETURN_IF_POOLED(nbytes, alignment, flags)                                                 \
@@ -117,4 +117,13 @@ EXPORT void free_aligned_sized(void *ptr, size_t alignment, size_t nbytes) {
     (void)alignment, (void)nbytes, free(ptr);
 }
 
-EXPORT void sdallocx(void *ptr, size_t nbytes, int flags) { (void)nbytes, (void)flags, free(ptr); }
+EXPORT void sdallocx(void *ptr, size_t nbytes, int flags);
+DECLARE_NEXT(sdallocx)
+
+/* A block from jemalloc's own mallocx must go back to it, even if it is not the next malloc. */
+void sdallocx(void *ptr, size_t nbytes, int flags) {
+    if (next_sdallocx && !vmmem_exempt_size(ptr))
+        next_sdallocx(ptr, nbytes, flags);
+    else
+        free(ptr);
+}

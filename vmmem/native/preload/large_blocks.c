@@ -1,30 +1,24 @@
 #include "preload/large_blocks.h"
 
 #include <errno.h>
-#include <link.h>
 #include <pthread.h>
 #include <string.h>
 
+#include "preload/code_range.h"
 #include "preload/next_malloc.h"
+#include "preload/page_settings.h"
 
 /* NULL until the constructor has run, and for good if the pool is not to be used. */
 static _Atomic(vmmem_allocator *) pool;
 static bool can_take_over_blocks;
+static atomic_uint restrictions;
 
 /* ---- The dynamic loader's own requests ----
  *
  * The loader frees a thread's local storage under a lock that creating a thread also takes, and a
  * free in the pool may start the decay thread. So the loader gets no block from the pool. */
 
-static uintptr_t loader_start, loader_bytes;
-
-static void find_loader(void) {
-    loader_start = _r_debug.r_ldbase;
-    const ElfW(Ehdr) *header = (const void *)loader_start;
-    const ElfW(Phdr) *segments = (const void *)(loader_start + header->e_phoff);
-    for (size_t index = 0; index < header->e_phnum; index++)
-        loader_bytes = max_size(loader_bytes, segments[index].p_vaddr + segments[index].p_memsz);
-}
+static struct code_range loader;
 
 /* ---- Starting ---- */
 
@@ -34,7 +28,7 @@ extern __attribute__((weak)) void __sanitizer_print_stack_trace(void);
 __attribute__((constructor)) static void open_pool(void) {
     int former_errno = errno;
     vmmem_allocator *opened = NULL;
-    find_loader();
+    loader = code_range_at(_r_debug.r_ldbase);
     can_take_over_blocks = next_malloc_knows_sizes();
     if (!__sanitizer_print_stack_trace &&
         vmmem_manager_get_or_create((vmmem_device){VMMEM_CPU, 0}, VMMEM_POOLED, &opened) !=
@@ -64,34 +58,56 @@ static void leave_pool(struct caller_state state) {
     errno = state.error;
 }
 
+static bool pool_takes_requests(void) { return pool && !load_relaxed(&restrictions); }
+
 NOINLINE void *large_alloc(size_t nbytes, size_t alignment, unsigned flags, const void *caller) {
     ASSERT(nbytes > SMALL_MAX);
-    if (!pool || (uintptr_t)caller - loader_start < loader_bytes)
+    if (!pool_takes_requests() || code_range_has(loader, caller))
         return NULL;
     struct caller_state state = enter_pool();
     void *ptr = vmmem_exempt_alloc(pool, nbytes, alignment, flags);
+    if (ptr)
+        note_new_block(ptr, nbytes);
     leave_pool(state);
     return ptr;
 }
 
 void *large_from_small(void *ptr, size_t nbytes, const void *caller) {
     ASSERT(ptr && !vmmem_exempt_size(ptr));
-    void *large = pool && can_take_over_blocks ? large_alloc(nbytes, 1, 0, caller) : NULL;
+    if (!pool_takes_requests() || !can_take_over_blocks)
+        return NULL;
+    /* A block that is large already stays, because the next malloc can resize it without a copy. */
+    size_t former = next_malloc.malloc_usable_size(ptr);
+    void *large = former <= 2 * SMALL_MAX ? large_alloc(nbytes, 1, 0, caller) : NULL;
     if (large) {
-        memcpy(large, ptr, min_size(next_malloc.malloc_usable_size(ptr), nbytes));
+        memcpy(large, ptr, min_size(former, nbytes));
         next_malloc.free(ptr);
     }
     return large;
+}
+
+/* Between enter_pool and leave_pool. */
+static void give_to_pool(void *ptr, size_t nbytes) {
+    vmmem_exempt_free(ptr);
+    unsigned in_force = load_relaxed(&restrictions);
+    if (likely(!in_force))
+        next_malloc_note_large_free(nbytes);
+    else if (pool && !(in_force & CALLS_MAY_BE_FILTERED)) /* No request will reuse the memory. */
+        vmmem_exempt_release(pool, true);
 }
 
 void *large_realloc(void *ptr, size_t nbytes) {
     size_t former = vmmem_exempt_size(ptr);
     ASSERT(former && nbytes);
     struct caller_state state = enter_pool();
-    void *resized = nbytes > SMALL_MAX ? vmmem_exempt_realloc(ptr, nbytes) : NULL;
-    if (!resized && (resized = next_malloc.malloc(nbytes))) {
+    undo_page_settings(ptr, former);
+    bool suits_pool = nbytes > SMALL_MAX && pool_takes_requests();
+    void *resized = suits_pool ? vmmem_exempt_realloc(ptr, nbytes) : NULL;
+    if (resized) {
+        note_new_block(resized, nbytes);
+    } else if ((resized = call_next_or(NULL, malloc, nbytes))) {
         memcpy(resized, ptr, min_size(former, nbytes));
-        vmmem_exempt_free(ptr);
+        give_to_pool(ptr, former);
     }
     leave_pool(state);
     if (!resized && nbytes > former)
@@ -100,16 +116,39 @@ void *large_realloc(void *ptr, size_t nbytes) {
 }
 
 NOINLINE void large_free(void *ptr) {
+    size_t nbytes = vmmem_exempt_size(ptr);
+    ASSERT(nbytes);
     struct caller_state state = enter_pool();
-    vmmem_exempt_free(ptr);
+    undo_page_settings(ptr, nbytes);
+    give_to_pool(ptr, nbytes);
     leave_pool(state);
 }
 
 bool large_trim(void) {
-    size_t released = 0;
     struct caller_state state = enter_pool();
-    if (pool)
-        vmmem_allocator_release(pool, NULL, &released);
+    bool may_call = pool && !(restrictions & CALLS_MAY_BE_FILTERED);
+    size_t released = may_call ? vmmem_exempt_release(pool, false) : 0;
     leave_pool(state);
     return released;
+}
+
+/* ---- Stepping aside ---- */
+
+bool large_step_aside(enum restriction restriction) {
+    unsigned former = atomic_fetch_or(&restrictions, restriction);
+    if (!pool || former & CALLS_MAY_BE_FILTERED)
+        return former & restriction;
+    struct caller_state state = enter_pool();
+    vmmem_exempt_release(pool, restriction != CALLS_MAY_BE_FILTERED);
+    if (restriction == CALLS_MAY_BE_FILTERED) {
+        vmmem_decay_pause(); /* for good, though not in a forked child */
+        vmmem_allocator_set_decay(pool, VMMEM_NO_DECAY);
+    }
+    leave_pool(state);
+    return former & restriction;
+}
+
+void large_resume(enum restriction restriction) {
+    ASSERT(restriction != CALLS_MAY_BE_FILTERED);
+    restrictions &= ~(unsigned)restriction;
 }

@@ -7,10 +7,7 @@
 /* Up to this size, the next malloc's own caches do as well as the pool would. */
 #define SMALL_MAX (64 * KIB)
 
-/* `caller` is the address that the entry point will return to. */
-#define CALLER __builtin_return_address(0)
-
-/* Returns NULL if the next malloc should have the request. */
+/* Returns NULL if the next malloc should have the request. `caller` is the entry point's CALLER. */
 void *large_alloc(size_t nbytes, size_t alignment, unsigned flags, const void *caller);
 
 /* The same, for a block of the next malloc's that grows. If it succeeds, it frees that block. */
@@ -22,3 +19,10 @@ void large_free(void *ptr);
 
 /* Gives the pool's idle memory back, and returns whether there was any. */
 bool large_trim(void);
+
+/* While any of these holds, the pool takes no request; restrictions.c explains why. */
+enum restriction { ADDRESSES_ARE_LIMITED = 1, MEMORY_IS_LOCKED = 2, CALLS_MAY_BE_FILTERED = 4 };
+
+/* Also gives back all that the pool can. Returns whether the restriction held already. */
+bool large_step_aside(enum restriction restriction);
+void large_resume(enum restriction restriction);

@@ -20,9 +20,40 @@ bool find_next_malloc(void) {
     return true;
 }
 
+static bool is_beside_next_malloc(void *function) {
+    Dl_info its, theirs;
+    return function && dladdr(function, &its) && dladdr((void *)next_malloc.malloc, &theirs) &&
+           its.dli_fbase == theirs.dli_fbase;
+}
+
 bool next_malloc_knows_sizes(void) {
-    Dl_info allocating, measuring;
-    return find_next_malloc() && dladdr((void *)next_malloc.malloc, &allocating) &&
-           dladdr((void *)next_malloc.malloc_usable_size, &measuring) &&
-           allocating.dli_fbase == measuring.dli_fbase;
+    return find_next_malloc() && is_beside_next_malloc((void *)next_malloc.malloc_usable_size);
+}
+
+/* ---- glibc's threshold for trimming ----
+ *
+ * glibc gives the free end of its heap back as soon as that exceeds 128 KiB. But when a program
+ * frees a large block of up to 32 MiB, glibc raises the threshold to twice that size. With the
+ * large blocks in the pool it would never do so, and a program that builds and drops many small
+ * objects would fault them in again each time. So glibc is shown such a block, which is never
+ * written. Unlike mallopt, this respects any threshold that the user has set. */
+
+#define FIRST_THRESHOLD (128 * KIB)
+#define LARGEST_THAT_COUNTS (32 * MIB - 128 * KIB) /* leaves room for a header and rounding */
+
+/* SIZE_MAX if the next malloc is not glibc's. */
+static atomic_size_t largest_shown = SIZE_MAX;
+
+__attribute__((constructor)) static void recognise_glibc(void) {
+    if (find_next_malloc() && is_beside_next_malloc(dlsym(RTLD_NEXT, "gnu_get_libc_version")))
+        largest_shown = FIRST_THRESHOLD;
+}
+
+void next_malloc_note_large_free(size_t nbytes) {
+    if (likely(nbytes <= load_relaxed(&largest_shown) || nbytes > LARGEST_THAT_COUNTS))
+        return;
+    /* A little more, so that slowly growing blocks do not each come here. */
+    size_t shown = min_size(nbytes + nbytes / 8, LARGEST_THAT_COUNTS);
+    store_relaxed(&largest_shown, shown);
+    next_malloc.free(next_malloc.malloc(shown));
 }

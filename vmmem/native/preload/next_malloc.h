@@ -27,3 +27,7 @@ __attribute__((cold)) bool find_next_malloc(void);
 
 /* A replacement need not define malloc_usable_size, and glibc's would misread its blocks. */
 bool next_malloc_knows_sizes(void);
+
+/* Tells the next malloc that the program has freed a large block, which it did not get to see. It
+ * may change errno. */
+void next_malloc_note_large_free(size_t nbytes);
