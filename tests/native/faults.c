@@ -159,6 +159,24 @@ static void grow(vmmem_allocator *allocator, struct held *held, size_t size) {
     OK(vmmem_allocator_check(allocator));
 }
 
+/* An exempt block is never refused with a message. It is simply not given, or not resized. */
+static void use_an_exempt_block(vmmem_allocator *pool) {
+    struct held held = {vmmem_exempt_alloc(pool, 5 * MIB, 64, VMMEM_ZERO), 5 * MIB, 0x5a};
+    refusals += !held.data;
+    if (!held.data)
+        return;
+    visit(pool, held, 0, held.mark);
+    vmmem_exempt_release(pool, true);
+    OK(vmmem_allocator_check(pool));
+    unsigned char *grown = vmmem_exempt_realloc(held.data, 9 * MIB);
+    refusals += !grown;
+    held.data = grown ? grown : held.data;
+    EXPECT(vmmem_exempt_size(held.data) == (grown ? 9 : 5) * MIB);
+    visit(pool, held, held.mark, 0xff);
+    vmmem_exempt_free(held.data);
+    OK(vmmem_allocator_check(pool));
+}
+
 /* Only a trial in which nothing has failed can count on the thread, and waits for it. */
 static void let_idle_memory_decay(vmmem_allocator *allocator) {
     uint64_t reserved = stats_of(allocator).reserved_bytes;
@@ -202,8 +220,10 @@ static void exercise(vmmem_device device, vmmem_allocator_type type, void *strea
         drop(allocator, reused);
         grow(allocator, &row[3], 10 * MIB);
         drop(allocator, take(allocator, 32 * MIB, VMMEM_ZERO, NULL));
-        if (type == VMMEM_POOLED)
+        if (type == VMMEM_POOLED) {
             let_idle_memory_decay(allocator);
+            use_an_exempt_block(allocator);
+        }
     }
     vmmem_block *block = NULL;
     succeeded(vmmem_block_alloc(allocator, 5000, 64, 0, stream, &block));

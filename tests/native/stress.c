@@ -16,7 +16,7 @@ static vmmem_allocator *pool;
 /* Any thread may take any block from here, so most are freed by another than their maker. */
 static _Atomic(uint64_t *) shelf[SHELF];
 static atomic_bool stopping;
-static atomic_size_t operations;
+static atomic_size_t operations, exempt_blocks;
 
 static uint64_t next_random(uint64_t *state) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
@@ -30,8 +30,12 @@ static uint64_t *make_block(vmmem_allocator *allocator, uint64_t *random) {
     size_t words = 1 + next_random(random) % ((size_t)1 << bits);
     size_t alignment = dice % 64 ? 64 : (size_t)1 << next_random(random) % 15;
     bool zero = next_random(random) % 32 == 0;
-    void *memory;
-    OK(vmmem_alloc(allocator, words * sizeof(uint64_t), alignment, zero, NULL, &memory));
+    /* A naive allocator, debug mode and a fork all decline an exempt block. */
+    void *memory = next_random(random) % (words > 8192 ? 2 : 64)
+                       ? NULL
+                       : vmmem_exempt_alloc(allocator, words * sizeof(uint64_t), alignment, zero);
+    if (!memory)
+        OK(vmmem_alloc(allocator, words * sizeof(uint64_t), alignment, zero, NULL, &memory));
     EXPECT((uintptr_t)memory % alignment == 0);
     uint64_t *block = memory;
     for (size_t word = (words - 1) % STRIDE; word < words; word += STRIDE) {
@@ -46,25 +50,42 @@ static void check_and_free(uint64_t *block) {
     size_t words = block ? block[0] : 0;
     for (size_t word = (words - 1) % STRIDE; word < words; word += STRIDE)
         EXPECT(word == 0 || block[word] == (words ^ (uintptr_t)&block[word]));
+    if (vmmem_exempt_size(block)) {
+        EXPECT(vmmem_exempt_size(block) == words * sizeof(uint64_t));
+        vmmem_exempt_free(block);
+        exempt_blocks++;
+        return;
+    }
     vmmem_raw_free(block);
     OK(vmmem_last_status());
 }
 
 /* Grows or shrinks a block a few times, checking that its first and last words come along. */
 static void resize_a_block(vmmem_allocator *allocator, uint64_t *random) {
-    void *memory = NULL;
+    void *memory = next_random(random) % 2 ? vmmem_exempt_alloc(allocator, 8, 64, 0) : NULL;
+    bool exempt = memory;
     size_t words = 0;
     for (int step = 0; step < 4; step++) {
         size_t wanted = 1 + next_random(random) % ((size_t)1 << (10 + next_random(random) % 10));
         size_t last_kept = (wanted < words ? wanted : words) - 1;
         if (words)
             ((uint64_t *)memory)[0] = ((uint64_t *)memory)[last_kept] = *random;
-        OK(vmmem_realloc(allocator, memory, wanted * sizeof(uint64_t), &memory));
+        if (exempt) {
+            void *resized = vmmem_exempt_realloc(memory, wanted * sizeof(uint64_t));
+            if (!resized) /* Another thread is forking. */
+                continue;
+            memory = resized;
+        } else {
+            OK(vmmem_realloc(allocator, memory, wanted * sizeof(uint64_t), &memory));
+        }
         uint64_t *block = memory;
         EXPECT(!words || (block[0] == *random && block[last_kept] == *random));
         words = wanted;
     }
-    OK(vmmem_free(allocator, memory));
+    if (exempt)
+        vmmem_exempt_free(memory);
+    else
+        OK(vmmem_free(allocator, memory));
 }
 
 static void swap_blocks(vmmem_allocator *allocator, uint64_t *random, int count) {
@@ -145,6 +166,8 @@ static void manage(void) {
         record_briefly();
         if (round % 8 == 0)
             vmmem_manager_clear();
+        if (round % 32 == 4)
+            vmmem_exempt_release(pool, true);
         if (round % 16 == 0)
             vmmem_allocator_resize_cache(pool, round % 64 ? VMMEM_UNLIMITED : 0);
         usleep(500);
@@ -289,6 +312,8 @@ int main(int argc, char **argv) {
 
     for (int slot = 0; slot < SHELF; slot++)
         check_and_free(shelf[slot]);
+    EXPECT(exempt_blocks > 0 || vmmem_debug_enabled());
+    vmmem_exempt_release(pool, false); /* which does any frees that a fork has postponed */
     vmmem_manager_clear();
     vmmem_stats stats = stats_of(pool);
     EXPECT(stats.frees == stats.allocs && stats.live_bytes == 0 && stats.reserved_bytes == 0);

@@ -49,7 +49,7 @@ def test_other_programs_with_threads(build, sanitizer, source):
     assert run(*FIXED_LAYOUT, build(source, sanitizer), env=OPTIONS).stderr == ""
 
 
-@pytest.mark.parametrize("source", ["api.c", "backend.c"])
+@pytest.mark.parametrize("source", ["api.c", "backend.c", "exempt.c"])
 def test_contracts(build, source):
     assert run(*FIXED_LAYOUT, build(source, ADDRESS), env=OPTIONS).stderr == ""
 

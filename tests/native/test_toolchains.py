@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import simulator
-from support import GIB, MIB, compile_c, library_files, library_flags, run
+from support import GIB, MIB, ROOT, compile_c, library_files, library_flags, run
 from test_faults import CASES, WRAPPED
 
 import vmmem
@@ -37,11 +37,18 @@ TOOLCHAINS = {
     "aarch64": Toolchain("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", emulated=True),
 }
 
+PRELOADED_SCENARIOS = {
+    "malloc_contracts.c": ["every_function", "realloc_between_all_sizes", "errno_is_kept"],
+    "malloc_moments.c": ["early_requests", "ending_threads", "cancellation"],
+    "malloc_habits.c": ["guard_pages"],
+}
+
 
 def compile_library(compiler, folder):
     """Returns the flags and object files that put the library into a program."""
     flags = library_flags()
     common = ["-O2", "-g", "-Wall", "-Wextra", "-D_GNU_SOURCE", f"-I{vmmem.include_dir()}", *flags]
+    common += ["-fPIC"]
     common += ["-Werror"] if os.environ.get("VMMEM_WERROR") == "ON" else []
     sources = library_files()
     objects = [folder / f"{source.parent.name}-{source.stem}.o" for source in sources]
@@ -56,13 +63,17 @@ def toolchain(request):
 
 
 @pytest.fixture(scope="module")
-def execute(toolchain, tmp_path_factory):
-    """A function that builds a program of tests/native with one toolchain, and runs it."""
-    folder = tmp_path_factory.mktemp("programs")
+def library(toolchain, tmp_path_factory):
     tools = [toolchain.cc, toolchain.cxx, *(["qemu-aarch64"] if toolchain.emulated else [])]
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         pytest.fail(f"install {', '.join(missing)}; see docs/development.rst", pytrace=False)
-    library = compile_library(toolchain.cc, folder)
+    return compile_library(toolchain.cc, tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture(scope="module")
+def execute(toolchain, library, tmp_path_factory):
+    """A function that builds a program of tests/native with one toolchain, and runs it."""
+    folder = tmp_path_factory.mktemp("programs")
     simulator.build(folder / "libcuda.so.1", toolchain.cc)
 
     @functools.cache
@@ -85,6 +96,7 @@ def execute(toolchain, tmp_path_factory):
         "api.c",
         "stream_stress.c",
         "backend.c",
+        "exempt.c",
         "defaults.c",
         "tight_limits.c",
         "released_program.c",
@@ -105,6 +117,23 @@ def test_stress(toolchain, execute, scenario):
 @pytest.mark.parametrize(("bug", "words"), [("overrun", "overrun"), ("after-free", "after free")])
 def test_debug_mode(execute, bug, words):
     assert words in execute("stray_access.c", bug, 4096, env={"VMMEM_DEBUG": "1"}).stderr
+
+
+def test_the_preloaded_library(toolchain, library, tmp_path):
+    def build(source, name, *flags):
+        flags = "-fno-builtin", "-fPIC", *flags
+        return compile_c(str(source), tmp_path / name, *flags, link=False, compiler=toolchain.cc)
+
+    run(toolchain.cc, "-shared", "-pthread", *library, "-o", tmp_path / "libvmmem.so")
+    first, *rest = sorted((ROOT / "vmmem/native/preload").glob("*.c"))
+    flags = "-shared", "-fvisibility=hidden", *library_flags(), tmp_path / "libvmmem.so"
+    preloaded = build(first, "libvmmem_malloc.so", *rest, *flags)
+    setting = f"LD_PRELOAD={preloaded}"
+    launcher = (*QEMU, "-E", setting) if toolchain.emulated else ("env", setting)
+    for source, scenarios in PRELOADED_SCENARIOS.items():
+        program = build(source, "program", "-O0")
+        for scenario in scenarios:
+            assert run(*launcher, program, scenario).stderr == ""
 
 
 def test_check_notices_damage(execute):
