@@ -17,7 +17,8 @@ GPU_TESTS = -m 'cuda and not sim' tests/cuda \
 USE_RELEASE = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-OFF
 USE_ASSERTIONS = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-ON
 
-.PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-wheel soak fuzz test-gpu
+.PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-preloaded test-wheel
+.PHONY: soak fuzz test-gpu
 .PHONY: cuda-sim build lint format docs bench bench-hosts bench-programs bench-plan bench-gpu clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -48,7 +49,11 @@ test-toolchains: $(VENV)/has-test
 
 test-numpy: $(VENV)/has-test
 	$(USE_ASSERTIONS)
-	$(BIN)/python tests/run_elsewhere.py numpy
+	$(BIN)/python tests/compare_outcomes.py numpy
+
+test-preloaded: $(VENV)/has-test
+	$(USE_ASSERTIONS)
+	$(BIN)/python tests/compare_outcomes.py preloaded $(ARGS)
 
 test-wheel: $(VENV)/has-pip
 	$(BIN)/python tests/run_elsewhere.py wheel $(ARGS)

@@ -4,7 +4,6 @@ asan    the extension and the library, under AddressSanitizer and UBSan
 wheel   built wheels, on the Pythons that are named, or on all that are supported. One release
         wheel serves those with a GIL, and the first of them gets the oldest NumPy that vmmem
         allows. Free-threaded Python gets a wheel of its own, with assertions on
-numpy   NumPy's own tests of multiarray, with and without vmmem's handler
 """
 
 import functools
@@ -17,7 +16,6 @@ import sys
 import sysconfig
 import tomllib
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).parent.parent.resolve()
 WORK = ROOT / "build/elsewhere"
@@ -34,6 +32,7 @@ NATIVE = [
     "allocators/test_concurrency.py",
     "release/test_generated_programs.py",
     "cuda/test_native.py",
+    "preload/",
 ]
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
 NOT_UNDER_ASAN = [
@@ -152,39 +151,5 @@ def wheel(*versions):
         run_tests(python, left_out=left_out)
 
 
-def outcomes_of_numpy_s_tests(name, *launcher):
-    folder = WORK / "numpy"
-    folder.mkdir(parents=True, exist_ok=True)
-    report = folder / f"{name}.xml"
-    report.unlink(missing_ok=True)
-    tests = "--pyargs", "numpy._core.tests.test_multiarray"
-    options = (
-        "-q",
-        "-c",
-        os.devnull,
-        "--rootdir",
-        folder,
-        "--disable-warnings",
-        f"--junitxml={report}",
-    )
-    env = {"NPY_AVAILABLE_MEM": "4GB"} | os.environ  # else one test takes 18 GB
-    command = [sys.executable, *launcher, "-m", "pytest", *options, *tests]
-    subprocess.run(command, cwd=folder, env=env)
-    cases = ElementTree.parse(report).iter("testcase")
-    return {
-        (case.get("classname"), case.get("name")): [part.tag for part in case] for case in cases
-    }
-
-
-def numpy():
-    plain = outcomes_of_numpy_s_tests("plain")
-    hooked = outcomes_of_numpy_s_tests("hooked", "-m", "vmmem", "run")
-    differing = sorted(test for test in plain | hooked if plain.get(test) != hooked.get(test))
-    passed = list(hooked.values()).count([])
-    if differing or passed < 1000:
-        sys.exit(f"error: {passed} passed under the handler, and these differ: {differing}")
-    print(f"The same {passed} of NumPy's tests pass with and without the handler.")
-
-
 if __name__ == "__main__":
-    {"asan": asan, "wheel": wheel, "numpy": numpy}[sys.argv[1]](*sys.argv[2:])
+    {"asan": asan, "wheel": wheel}[sys.argv[1]](*sys.argv[2:])

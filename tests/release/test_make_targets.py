@@ -60,6 +60,7 @@ def test_each_target_gets_its_build_whatever_ran_before(checkout):
     switching = ["install OFF", "install ON", "run ON", "install OFF", "run OFF"]
     assert events(checkout, "build", "test", "bench-plan") == switching
     assert events(checkout, "test", "test-peers") == ["install ON", "run ON", "run ON"]
+    assert events(checkout, "test-numpy", "test-preloaded") == ["run ON", "run ON"]
 
 
 @pytest.mark.parametrize("target", ["demo", "bench", "bench-hosts", "bench-plan", "bench-gpu"])
