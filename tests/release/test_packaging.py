@@ -1,11 +1,13 @@
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from pathlib import Path
 
 import pytest
-from support import copy_checkout, run
+from support import ROOT, compile_c, copy_checkout, run
 
 SMOKE_TEST = """
 import ctypes, os, vmmem, numpy
@@ -30,6 +32,17 @@ def install_and_try(requirement, folder, assertions):
     assert (result.stdout, result.stderr) == (f"3 {assertions}\n", "")
 
 
+def preload_into_a_c_program(library, folder):
+    """The program fails unless the pool serves its large blocks. It gets no other variable."""
+    flags = "-O0", "-fno-builtin", "-fPIC"
+    program = compile_c("malloc_contracts.c", folder / "program", *flags, link=False)
+    launcher = "env", "-i", f"LD_PRELOAD={library}"
+    assert run(*launcher, program, "every_function").stderr == ""
+    loaded = run(*launcher, "LD_TRACE_LOADED_OBJECTS=1", program).stdout
+    assert f"libvmmem.so.0 => {library.parent}/libvmmem.so.0" in loaded
+    assert "libpython" not in loaded
+
+
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     monkeypatch.delenv("VMMEM_ASSERTIONS", raising=False)
@@ -47,7 +60,20 @@ def test_a_wheel_built_from_the_sdist_is_a_release(checkout, tmp_path):
         "vmmem/native/include/vmmem.hpp",
     ]
     assert not [name for name in names if "libcuda" in name]
+    assert not [name for name in names if name.startswith("vmmem/native/preload/")]
     install_and_try(wheel, tmp_path / "site", assertions=False)
+    preload_into_a_c_program(tmp_path / "site/vmmem/native/libvmmem_malloc.so", tmp_path)
+
+
+def test_the_cmake_install_can_be_preloaded(tmp_path):
+    cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    # Without optimisation, the build takes a fraction of the time.
+    run(cmake, "-S", ROOT, "-B", tmp_path / "build", "-DCMAKE_BUILD_TYPE=None")
+    run(cmake, "--build", tmp_path / "build", "--parallel", "2")
+    run(cmake, "--install", tmp_path / "build", "--prefix", tmp_path / "prefix")
+    shutil.rmtree(tmp_path / "build")
+    (library,) = (tmp_path / "prefix").rglob("libvmmem_malloc.so")
+    preload_into_a_c_program(library, tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
