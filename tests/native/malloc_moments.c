@@ -65,6 +65,7 @@ __attribute__((used,
                section(".preinit_array"))) static void (*const first)(void) = before_everything;
 
 static void early_requests(void) {
+    EXPECT(!dlerror());
     EXPECT(!is_pooled(early_block) && malloc_usable_size(early_block) >= MIB);
     early_block = realloc(early_block, 3 * MIB);
     EXPECT(holds(early_block, MIB, 1) && use_a_large_block());

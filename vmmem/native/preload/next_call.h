@@ -9,11 +9,12 @@
 #define EXPORT __attribute__((visibility("default")))
 
 /* The definition is looked up at start-up, since dlsym is not safe in a signal handler or inside
- * another malloc. */
+ * another malloc. If there is none, the error is cleared, or the program would find it. */
 #define DECLARE_NEXT(name)                                                                         \
     static __typeof__(name) *next_##name;                                                          \
     __attribute__((constructor)) static void find_##name(void) {                                   \
-        next_##name = dlsym(RTLD_NEXT, #name);                                                     \
+        if (!(next_##name = dlsym(RTLD_NEXT, #name)))                                              \
+            dlerror();                                                                             \
     }
 
 /* Until then the call goes straight to the kernel, whose number for it is `number`. */
