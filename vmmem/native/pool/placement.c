@@ -7,15 +7,15 @@
  * For example, a program frees two blocks of 4 MiB that are not neighbours, and asks for 8 MiB.
  * Neither hole fits, so the span goes at addresses that were never used. If the pool always took
  * new memory for it, it would hold 16 MiB for 8 in use. If it always moved pages, it would pay for
- * moves on every request. So the rule is to grow up to a budget, a little above the most that the
- * program has needed at once, and to move idle pages only beyond that. */
+ * moves on every request. So the rule is to grow up to an allowance, a little above the most that
+ * the program has needed at once, and to move idle pages only beyond that. */
 #include "pool/pool.h"
 #include "support/error.h"
 
-/* The budget is the peak need, plus 1/SLACK_SHARE of it, plus one page. */
+/* The allowance is the peak need, plus 1/SLACK_SHARE of it, plus one page. */
 enum { SLACK_SHARE = 32 };
 
-/* How far past its budget the pool grows before it releases the free parts of pages. */
+/* How far past its allowance the pool grows before it releases the free parts of pages. */
 enum { WASTE_SHARE = 16, WASTE_PAGES = 4 };
 
 /* ---- Choosing a hole ---- */
@@ -138,7 +138,7 @@ static size_t pages_needed(const struct pool *pool, struct window claimed) {
 
 /* How many pages the pool may hold before it moves idle ones rather than takes new ones. Where a
  * move is slow or may wait for a device, the pool grows until the limit or the backend refuses. */
-static size_t page_budget(const struct pool *pool, const struct request *request, size_t size) {
+static size_t page_allowance(const struct pool *pool, const struct request *request, size_t size) {
     if (!pool->pages.backend->properties.moves_are_cheap)
         return request->effort == EFFORT_LAST ? 0 : SIZE_MAX;
     size_t peak = max_size(pool->peak_placed_bytes, pool->placed_bytes + size);
@@ -147,7 +147,7 @@ static size_t page_budget(const struct pool *pool, const struct request *request
 
 static struct claim claim_for(const struct pool *pool, const struct request *request, size_t more) {
     return (struct claim){
-        .budget = page_budget(pool, request, more),
+        .allowance = page_allowance(pool, request, more),
         .limit = pool_page_limit(pool),
     };
 }
@@ -168,10 +168,11 @@ static struct expectation expectation_in(const struct span *hole,
 }
 
 /* Holes that are too short for a whole page have memory that cannot be moved. If there is so much
- * of it that the pool grows well past its budget, some of it goes back to make up for that. */
-static void make_up_for_growth(struct pool *pool, size_t resident_before, size_t budget) {
+ * of it that the pool grows well past its allowance, some of it goes back to make up for that. */
+static void make_up_for_growth(struct pool *pool, size_t resident_before, size_t allowance) {
     size_t growth = saturating_sub(pool->pages.resident, resident_before);
-    if (growth && saturating_sub(pool->pages.resident, budget) > budget / WASTE_SHARE + WASTE_PAGES)
+    if (growth &&
+        saturating_sub(pool->pages.resident, allowance) > allowance / WASTE_SHARE + WASTE_PAGES)
         pool_release_free_parts(pool, pool->pages.now, 2 * growth << pool->page_shift, SIZE_MAX);
 }
 
@@ -181,8 +182,9 @@ static NOINLINE vmmem_status claim_hole(struct pool *pool, struct request *reque
     TRY(choose_hole(pool, request, placement, hole));
     struct claim claim = claim_for(pool, request, placement->size);
     claim.fill = placement->fill;
-    /* Before growing past the budget, see whether cached slots are all that keeps pages in use. */
-    if (pages_needed(pool, placement->claimed) > max_size(claim.budget, pool->pages.resident) &&
+    /* Before growing past the allowance, see whether cached slots are all that keeps pages in use.
+     */
+    if (pages_needed(pool, placement->claimed) > max_size(claim.allowance, pool->pages.resident) &&
         cache_drain_own(pool))
         TRY(choose_hole(pool, request, placement, hole));
 
@@ -196,7 +198,7 @@ static NOINLINE vmmem_status claim_hole(struct pool *pool, struct request *reque
         vmmem_status status =
             pages_claim(&pool->pages, &(*hole)->arena->idle, placement->claimed, &claim);
         if (status == VMMEM_OK)
-            make_up_for_growth(pool, resident_before, claim.budget);
+            make_up_for_growth(pool, resident_before, claim.allowance);
         if (status == VMMEM_OK || !exclude_lost_page(pool, *hole, placement->claimed))
             return status;
         TRY(choose_hole(pool, request, placement, hole));

@@ -214,7 +214,7 @@ static vmmem_status fill(struct page_store *store, struct window window,
         discard_all(store, overlap(window, claim->expected.inner));
         pages_trim(store, saturating_sub(store->idle, from_elsewhere));
     } else {
-        size_t room = saturating_sub(min_size(claim->budget, claim->limit), store->resident);
+        size_t room = saturating_sub(min_size(claim->allowance, claim->limit), store->resident);
         size_t reused =
             min_size(store->shared_idle->pages, saturating_sub(pages_count_absent(window), room));
         size_t unmoved = reused - move_into(store, window, reused);

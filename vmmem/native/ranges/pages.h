@@ -31,8 +31,8 @@ enum fill {
 /* How to take a window of pages into use. */
 struct claim {
     enum fill fill;
-    size_t budget; /* grow freely to this many resident pages; past it, reuse idle ones first */
-    size_t limit;  /* never have more */
+    size_t allowance; /* grow freely to this many resident pages; past it, reuse idle ones first */
+    size_t limit;     /* never have more */
     struct expectation expected;
 };
 
