@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import resource
 import subprocess
 import sys
 import zipapp
@@ -162,6 +163,15 @@ print(os.environ.get("ARROW_DEFAULT_MEMORY_POOL"))
     assert 8 <= only_summary(hosts).live < 9 < 40 <= only_summary(whole).live
     chosen = command("run", "-c", code, env=os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "mimalloc"})
     assert chosen.stdout == "mimalloc\n"
+
+
+def test_under_a_limit_on_addresses_only_the_hosts_are_covered_and_it_says_so():
+    result = command(
+        *("run", "-c", "import numpy; kept = numpy.ones(2**20), bytearray(2**25)"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36)),
+    )
+    assert result.stderr.startswith("vmmem: ulimit -v is set, so this runs as with --hosts-only\n")
+    assert 8 <= only_summary(result).live < 9
 
 
 def test_the_limit_binds_tensors_but_not_other_blocks():

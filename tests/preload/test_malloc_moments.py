@@ -1,6 +1,7 @@
 """Large requests while a process starts, loads libraries, forks and ends."""
 
 import pytest
+from support import command
 
 
 @pytest.mark.parametrize(
@@ -34,3 +35,7 @@ def test_exit_handlers_and_destructors(build, preloaded, next_malloc):
 def test_a_fork_in_a_signal_handler(build, preloaded):
     """Only glibc's malloc allows it."""
     preloaded(build("malloc_moments.c"), "fork_in_a_signal_handler")
+
+
+def test_a_fork_in_a_signal_handler_under_vmmem_run(build):
+    assert command("run", build("malloc_moments.c"), "fork_in_a_signal_handler").returncode == 0

@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
+import resource
 import signal
 from collections.abc import Iterator
 from typing import NoReturn
 
-from vmmem.cli import arguments, environment, outputs, program
+from vmmem.cli import arguments, console, environment, outputs, program
 from vmmem.errors import InvalidValueError
 from vmmem.manager import MemoryManager
 from vmmem.tracing.recording import DEFAULT_MAX_BYTES, EVENT_BYTES
@@ -93,10 +94,18 @@ def _check_options(args: argparse.Namespace, words: list[str]) -> None:
         raise InvalidValueError("--trace and --stats need a file each")
 
 
+def _leave_malloc_alone_if_addresses_are_limited(args: argparse.Namespace) -> None:
+    """The preloaded library would step aside, and Arrow would lose its allocator for nothing."""
+    if not args.hosts_only and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        console.print_to_stderr("vmmem: ulimit -v is set, so this runs as with --hosts-only")
+        args.hosts_only = True
+
+
 def execute(args: argparse.Namespace) -> NoReturn:
     """The program takes this process's place, and so has its id, its signals and its status."""
     chosen, words = _choose_program(args)
     _check_options(args, words)
+    _leave_malloc_alone_if_addresses_are_limited(args)
     for name, text in ("VMMEM_CACHE_LIMIT", args.cache_limit), ("VMMEM_DECAY", args.decay):
         if text is not None:
             os.environ[name] = text

@@ -107,16 +107,19 @@ static void start_recording(void) {
 
 /* A child's figures and trace begin at the fork. */
 static void after_fork_in_child(void) {
-    vmmem_stats stats;
-    run.pid = getpid();
-    vmmem_allocator_reset_peaks(run.pool);
-    vmmem_allocator_stats(run.pool, &stats);
-    run.allocs_before_fork = stats.allocs;
-    run.refusals_before_fork = vmmem_allocator_refusals(run.pool);
     /* A daemon that kept these would keep the reader of a pipe waiting. */
     close_copy(&run.standard_error);
     close_copy(&run.stats.file);
     close_copy(&run.trace.file);
+    /* This fails if a signal handler has forked in the middle of one of the pool's calls. The child
+     * then keeps its parent's id in `run`, and so reports nothing. */
+    vmmem_stats stats;
+    if (!vmmem_allocator_try_stats(run.pool, &stats))
+        return;
+    run.pid = getpid();
+    vmmem_allocator_reset_peaks(run.pool);
+    run.allocs_before_fork = stats.allocs;
+    run.refusals_before_fork = vmmem_allocator_refusals(run.pool);
     start_recording();
     watch_for_signals();
 }
