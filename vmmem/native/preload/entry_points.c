@@ -25,11 +25,19 @@ EXPORT void *malloc(size_t nbytes) {
     return call_next_or(NULL, malloc, nbytes);
 }
 
-EXPORT void free(void *ptr) {
-    if (unlikely(vmmem_exempt_size(ptr)))
+/* This is apart so that the usual way through free needs no stack frame. */
+static NOINLINE void free_either_kind(void *ptr) {
+    if (vmmem_exempt_size(ptr))
         large_free(ptr);
     else
         call_next_or((void)0, free, ptr);
+}
+
+EXPORT void free(void *ptr) {
+    if (unlikely(may_be_large(ptr) || !next_malloc.free))
+        free_either_kind(ptr);
+    else
+        next_malloc.free(ptr);
 }
 
 EXPORT void *calloc(size_t count, size_t size) {
@@ -40,7 +48,7 @@ EXPORT void *calloc(size_t count, size_t size) {
 }
 
 EXPORT void *realloc(void *ptr, size_t nbytes) {
-    if (unlikely(vmmem_exempt_size(ptr))) {
+    if (unlikely(may_be_large(ptr)) && vmmem_exempt_size(ptr)) {
         if (nbytes)
             return large_realloc(ptr, nbytes);
         large_free(ptr); /* as glibc does */

@@ -13,6 +13,8 @@ static _Atomic(vmmem_allocator *) pool;
 static bool can_take_over_blocks;
 static atomic_uint restrictions;
 
+atomic_bool pool_regions[REGION_FLAGS];
+
 /* ---- The dynamic loader's own requests ----
  *
  * The loader frees a thread's local storage under a lock that creating a thread also takes, and a
@@ -60,6 +62,12 @@ static void leave_pool(struct caller_state state) {
 
 static bool pool_takes_requests(void) { return pool && !load_relaxed(&restrictions); }
 
+static void hand_out(void *ptr, size_t nbytes) {
+    if (!may_be_large(ptr)) /* Writing every time would slow the other threads' reads. */
+        store_relaxed(region_flag(ptr), true);
+    note_new_block(ptr, nbytes);
+}
+
 NOINLINE void *large_alloc(size_t nbytes, size_t alignment, unsigned flags, const void *caller) {
     ASSERT(nbytes > SMALL_MAX);
     if (!pool_takes_requests() || code_range_has(loader, caller))
@@ -67,7 +75,7 @@ NOINLINE void *large_alloc(size_t nbytes, size_t alignment, unsigned flags, cons
     struct caller_state state = enter_pool();
     void *ptr = vmmem_exempt_alloc(pool, nbytes, alignment, flags);
     if (ptr)
-        note_new_block(ptr, nbytes);
+        hand_out(ptr, nbytes);
     leave_pool(state);
     return ptr;
 }
@@ -104,7 +112,7 @@ void *large_realloc(void *ptr, size_t nbytes) {
     bool suits_pool = nbytes > SMALL_MAX && pool_takes_requests();
     void *resized = suits_pool ? vmmem_exempt_realloc(ptr, nbytes) : NULL;
     if (resized) {
-        note_new_block(resized, nbytes);
+        hand_out(resized, nbytes);
     } else if ((resized = call_next_or(NULL, malloc, nbytes))) {
         memcpy(resized, ptr, min_size(former, nbytes));
         give_to_pool(ptr, former);
