@@ -33,6 +33,7 @@ NATIVE = [
     "release/test_generated_programs.py",
     "cuda/test_native.py",
     "preload/",
+    "allocators/test_sparse_memory.py::test_promotions_wait",
 ]
 # These measure or limit the whole process, or replace parts of it, which ASan also does.
 NOT_UNDER_ASAN = [

@@ -10,12 +10,14 @@ from support import (
     MIB,
     PAGE,
     bytes_at,
+    compile_c,
     filled,
     flags_at,
     holds,
     page_faults,
     raw_block,
     resident_bytes,
+    run,
     run_python,
 )
 
@@ -134,10 +136,17 @@ def test_only_dense_pages_become_huge_when_they_are_reused(pool, step, promoted)
     arrays = [pool.empty(256 * KIB, "uint8") for _ in range(32)]
     for array in arrays:
         np.asarray(array)[::step] = 1
-    assert not is_advised(arrays[10].data_ptr)
+    assert not is_advised(arrays[3].data_ptr)
     del arrays, array
     arrays = [pool.empty(256 * KIB, "uint8") for _ in range(32)]
-    assert is_advised(arrays[10].data_ptr) == promoted
+    assert is_advised(arrays[3].data_ptr) == promoted
+
+
+@needs_huge_pages
+def test_promotions_wait_where_huge_pages_are_slow_to_get(tmp_path):
+    program = compile_c("promotion_pace.c", tmp_path / "program")
+    assert run(program, 200).stdout.split() == ["64", "64"]
+    assert run(program, 5000).stdout.split() == ["7", "14"]
 
 
 @needs_huge_pages

@@ -17,22 +17,22 @@ enum {
     MOST_DOUBLINGS = 14,
 };
 
-/* A promotion costs as much as writing the page twice, and each later use wins back only a little.
- * So a pool makes its first ones at once, and the rest at a pace that takes a few percent of the
- * program's time. */
-enum { UNPACED_PROMOTIONS = 128, PROMOTIONS_AT_ONCE = 8 };
-#define PROMOTION_SECONDS 0.016
+/* Each use of a huge page wins back only a little, so promotions may take only a small share of the
+ * time. They are timed, because their cost varies: 0.2 ms as a rule, but 5 ms if the kernel must
+ * first compact memory, or get it back from the host of a virtual machine. */
+enum { TIME_SHARE = 32 };
 
-static bool take_turn(struct promotions *promotions) {
-    if (promotions->count >= UNPACED_PROMOTIONS) {
-        double now = os_seconds();
-        if (promotions->paid_until > now + (PROMOTIONS_AT_ONCE - 1) * PROMOTION_SECONDS)
-            return false;
-        promotions->paid_until =
-            (promotions->paid_until > now ? promotions->paid_until : now) + PROMOTION_SECONDS;
-    }
-    promotions->count++;
-    return true;
+/* The share of this much time may be spent in advance, so that a small pool is done at once. */
+#define ADVANCE_SECONDS 1.0
+
+static bool may_promote(const struct promotions *promotions) {
+    return promotions->paid_until <= os_seconds() + ADVANCE_SECONDS;
+}
+
+void promotions_charge(struct promotions *promotions, double start) {
+    if (promotions->paid_until < start)
+        promotions->paid_until = start;
+    promotions->paid_until += (os_seconds() - start) * TIME_SHARE;
 }
 
 void page_reset(struct page *page, enum page_backing backing) {
@@ -43,9 +43,9 @@ void page_reset(struct page *page, enum page_backing backing) {
         store_relaxed(&page->clear_directly[word], 0);
 }
 
-static bool replace_with(struct page *page, enum page_backing backing) {
+static enum verdict replace_with(struct page *page, enum page_backing backing) {
     page_reset(page, backing);
-    return true;
+    return VERDICT_REPLACE;
 }
 
 /* Sparse blocks that reuse a page each write other parts of it, until all of it is resident. Where
@@ -58,31 +58,35 @@ static bool collects_leftovers(const struct range *range, size_t page,
 }
 
 /* Where the default would have a huge page, the pool does not wait for its turn. */
-static bool promote(struct page *page, bool huge, struct promotions *promotions) {
+static enum verdict judge_dense(struct page *page, bool huge, const struct promotions *promotions) {
     enum page_backing backing = load_relaxed(&page->backing);
-    if (backing == BACKING_ADVISED || os_huge_pages() == OS_HUGE_NEVER)
+    if (backing == BACKING_ADVISED || os_huge_pages() == OS_HUGE_NEVER) {
         store_relaxed(&page->backing, BACKING_DENSE);
-    else if (huge || backing == BACKING_FORKED || take_turn(promotions))
+    } else if (huge || backing == BACKING_FORKED) {
         return replace_with(page, BACKING_DENSE);
-    else if (backing != BACKING_ELIGIBLE)
+    } else if (may_promote(promotions)) {
+        page_reset(page, BACKING_DENSE);
+        return VERDICT_PROMOTE;
+    } else if (backing != BACKING_ELIGIBLE) {
         page_reset(page, BACKING_ELIGIBLE);
-    return false;
+    }
+    return VERDICT_KEEP;
 }
 
-bool page_review(struct range *range, size_t index, const struct expectation *expected,
-                 struct promotions *promotions) {
+enum verdict page_review(struct range *range, size_t index, const struct expectation *expected,
+                         const struct promotions *promotions) {
     struct page *page = &range->pages[index];
     ASSERT(page->state == PAGE_RESIDENT && !page->idle_run);
     enum page_backing backing = load_relaxed(&page->backing);
     bool huge = expects_huge(expected, index);
     if (backing == BACKING_ELIGIBLE)
-        return promote(page, huge, promotions);
+        return judge_dense(page, huge, promotions);
 
     uintptr_t address = page_address(range, index);
     size_t unwritten = count_unwritten(address, OS_HUGE_PAGE);
     bool full = unwritten <= OS_HUGE_PAGE / SPARSE_SHARE;
     if (full && holds_data(address, OS_HUGE_PAGE))
-        return promote(page, huge, promotions);
+        return judge_dense(page, huge, promotions);
     bool sparse = !full && unwritten < OS_HUGE_PAGE;
     if (backing == BACKING_FORKED || (!full && huge && backing == BACKING_SMALL) ||
         (sparse && collects_leftovers(range, index, expected)))
@@ -93,7 +97,7 @@ bool page_review(struct range *range, size_t index, const struct expectation *ex
     }
     page->reuses_until_review = (uint16_t)((1u << page->reviews) - 1);
     page->reviews += page->reviews < MOST_DOUBLINGS;
-    return false;
+    return VERDICT_KEEP;
 }
 
 /* A page that was moved away leaves its advice behind, so both kinds must be stated. */

@@ -13,7 +13,6 @@ struct expectation {
 
 /* Paces a pool's promotions. It starts as zeros. */
 struct promotions {
-    size_t count;
     double paid_until; /* the time by which the earlier ones are made up for */
 };
 
@@ -41,10 +40,18 @@ static inline bool page_reuse_if_not_due(struct page *page, bool huge) {
     return true;
 }
 
-/* Looks at an idle page that is being reused, and chooses its backing. Returns true if the page
- * must be discarded and committed again to get that. */
-bool page_review(struct range *range, size_t page, const struct expectation *expected,
-                 struct promotions *promotions);
+enum verdict {
+    VERDICT_KEEP,
+    VERDICT_REPLACE, /* It must be discarded and committed again to get its new backing. */
+    VERDICT_PROMOTE, /* The same, but it must also be populated, and the time charged. */
+};
+
+/* Looks at an idle page that is being reused, and chooses its backing. */
+enum verdict page_review(struct range *range, size_t page, const struct expectation *expected,
+                         const struct promotions *promotions);
+
+/* For a promotion that began at the time `start`, and has just ended. */
+void promotions_charge(struct promotions *promotions, double start);
 
 /* Forgets what was known of a page's memory. */
 void page_reset(struct page *page, enum page_backing backing);

@@ -1,6 +1,8 @@
 #include "ranges/pages.h"
 
 #include "ranges/idle_runs.h"
+#include "ranges/system_pages.h"
+#include "support/error.h"
 #include "support/zero_bytes.h"
 
 size_t pages_count_absent(struct window window) {
@@ -21,11 +23,11 @@ size_t pages_find_lost(struct window window) {
 static void count_resident(struct page_store *store, struct window window) {
     store->resident += window_pages(window);
     store->peak_resident = max_size(store->peak_resident, store->resident);
-    store->commits++;
 }
 
 void pages_add_segment(struct page_store *store, struct idle_list *list, struct window window) {
     count_resident(store, window);
+    store->commits++;
     pages_make_idle(store, list, window);
 }
 
@@ -176,33 +178,50 @@ bool pages_move_in_use(struct page_store *store, struct window from, struct wind
 
 /* ---- Filling ---- */
 
-/* Chooses the backing of each page, and discards those that must be taken afresh to get it. */
-static void choose_backing(struct page_store *store, struct window window,
-                           const struct expectation *expected) {
-    for (size_t index = window.first; index < window.end; index++) {
-        struct page *page = &window.range->pages[index];
-        bool huge = expects_huge(expected, index);
-        if (page->state != PAGE_RESIDENT)
-            page_reset(page, huge ? BACKING_ADVISED : BACKING_SMALL);
-        else if (!page_reuse_if_not_due(page, huge) &&
-                 page_review(window.range, index, expected, &store->promotions))
-            discard_resident(store, (struct window){window.range, index, index + 1});
-    }
+static vmmem_status commit_run(struct page_store *store, struct window run) {
+    ASSERT(all_in_state(run, PAGE_ABSENT));
+    TRY(store->backend->paging->commit(store->backend, page_address(run.range, run.first),
+                                       window_pages(run), &run.range->tags[run.first]));
+    set_state(run, PAGE_RESIDENT);
+    count_resident(store, run);
+    if (store->backend->properties.has_system_pages)
+        pages_advise(run);
+    return VMMEM_OK;
 }
 
 static vmmem_status commit_absent(struct page_store *store, struct window window) {
     for_each_run(run, window, PAGE_ABSENT) {
-        vmmem_status status =
-            store->backend->paging->commit(store->backend, page_address(run.range, run.first),
-                                           window_pages(run), &run.range->tags[run.first]);
-        if (status != VMMEM_OK)
-            return status;
-        set_state(run, PAGE_RESIDENT);
-        count_resident(store, run);
-        if (store->backend->properties.has_system_pages)
-            pages_advise(run);
+        TRY(commit_run(store, run));
+        store->commits++;
     }
     return VMMEM_OK;
+}
+
+/* If a step fails, the page is left absent or lost, as by any other discard. */
+static void promote(struct page_store *store, struct window page) {
+    double start = os_seconds();
+    discard_resident(store, page);
+    if (all_in_state(page, PAGE_ABSENT) && commit_run(store, page) == VMMEM_OK)
+        populate(page_address(page.range, page.first), OS_HUGE_PAGE);
+    promotions_charge(&store->promotions, start);
+}
+
+/* Chooses the backing of each page, and discards those that must be taken afresh to get it. */
+static void choose_backing(struct page_store *store, struct window window,
+                           const struct claim *claim) {
+    for (size_t index = window.first; index < window.end; index++) {
+        struct page *page = &window.range->pages[index];
+        bool huge = expects_huge(&claim->expected, index);
+        enum verdict verdict = VERDICT_KEEP;
+        if (page->state != PAGE_RESIDENT)
+            page_reset(page, huge ? BACKING_ADVISED : BACKING_SMALL);
+        else if (!page_reuse_if_not_due(page, huge))
+            verdict = page_review(window.range, index, &claim->expected, &store->promotions);
+        if (verdict == VERDICT_PROMOTE && claim->fill != FILL_FRESH)
+            promote(store, (struct window){window.range, index, index + 1});
+        else if (verdict != VERDICT_KEEP)
+            discard_resident(store, (struct window){window.range, index, index + 1});
+    }
 }
 
 /* Puts memory behind the window's absent pages. Whenever it takes fresh memory for a page that an
@@ -221,7 +240,7 @@ static vmmem_status fill(struct page_store *store, struct window window,
         pages_trim(store, store->idle - unmoved);
     }
     if (store->backend->properties.has_system_pages)
-        choose_backing(store, window, &claim->expected);
+        choose_backing(store, window, claim);
     /* The pages at the two ends have now been reviewed, and stay huge if they were dense. */
     if (claim->fill == FILL_FRESH)
         discard_all(store, window);

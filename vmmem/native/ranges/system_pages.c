@@ -37,6 +37,12 @@ size_t count_unwritten(uintptr_t start, size_t size) {
     return unwritten;
 }
 
+/* No block has the memory yet, so AddressSanitizer has been told that it is free. */
+__attribute__((no_sanitize("address"))) void populate(uintptr_t start, size_t size) {
+    for (size_t offset = 0, unit = os_page_size(); offset < size; offset += unit)
+        *(volatile char *)(start + offset) = 0;
+}
+
 /* ---- Clearing ---- */
 
 static bool may_clear_directly(const struct page *page, size_t first, size_t count) {

@@ -11,6 +11,9 @@ size_t count_unwritten(uintptr_t start, size_t size);
  * resident to count_unwritten, although all of it is one shared page of zeros. */
 bool holds_data(uintptr_t start, size_t size);
 
+/* Takes the page faults of fresh memory now. It still reads as zero. */
+void populate(uintptr_t start, size_t size);
+
 /* Makes a new block read as zero, and leaves what was never written untouched. `claimed` has those
  * of its pages whose known_zero is set. It needs no lock. */
 void clear_block(uintptr_t start, size_t nbytes, struct window claimed);
