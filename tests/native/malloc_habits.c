@@ -214,6 +214,19 @@ static void many_small_objects(void) {
     printf("%ld\n", page_faults() - before);
 }
 
+/* As zlib does for each stream. */
+static void a_few_of_the_largest_small_blocks(void) {
+    long before = page_faults();
+    for (int round = 0; round < 100; round++) {
+        void *blocks[4];
+        for (size_t index = 0; index < COUNT(blocks); index++)
+            blocks[index] = filled(64 * KIB, 1);
+        for (size_t index = 0; index < COUNT(blocks); index++)
+            free(blocks[index]);
+    }
+    EXPECT(page_faults() - before < 200);
+}
+
 static void buffers_that_grow_in_turn(void) {
     enum { STEP = 4000 };
     char *buffers[2] = {NULL};
@@ -245,6 +258,7 @@ int main(int argc, char **argv) {
         SCENARIO(a_guard_page_that_realloc_cuts_off),
         SCENARIO(huge_page_advice),
         SCENARIO(many_small_objects),
+        SCENARIO(a_few_of_the_largest_small_blocks),
         SCENARIO(buffers_that_grow_in_turn),
     };
     return run_scenario(scenarios, COUNT(scenarios), argv);

@@ -20,6 +20,7 @@ import pytest
         "dropped_pages",
         "a_guard_page_that_realloc_cuts_off",
         "huge_page_advice",
+        "a_few_of_the_largest_small_blocks",
     ],
 )
 def test_habit(build, preloaded, scenario):

@@ -1,6 +1,7 @@
 #include "preload/next_malloc.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 
 struct next_malloc next_malloc;
 
@@ -38,22 +39,29 @@ bool next_malloc_knows_sizes(void) {
  * objects would fault them in again each time. So glibc is shown such a block, which is never
  * written. Unlike mallopt, this respects any threshold that the user has set. */
 
-#define FIRST_THRESHOLD (128 * KIB)
+/* A block of this size is shown at start-up. zlib, for one, takes four blocks of 64 KiB for each
+ * stream, and would otherwise grow and trim the heap for each. */
+#define FIRST_SHOWN (512 * KIB)
 #define LARGEST_THAT_COUNTS (32 * MIB - 128 * KIB) /* leaves room for a header and rounding */
 
 /* SIZE_MAX if the next malloc is not glibc's. */
 static atomic_size_t largest_shown = SIZE_MAX;
 
+static void show_block(size_t nbytes) {
+    store_relaxed(&largest_shown, nbytes);
+    next_malloc.free(next_malloc.malloc(nbytes));
+}
+
 __attribute__((constructor)) static void recognise_glibc(void) {
+    int former_errno = errno;
     if (find_next_malloc() && is_beside_next_malloc(dlsym(RTLD_NEXT, "gnu_get_libc_version")))
-        largest_shown = FIRST_THRESHOLD;
+        show_block(FIRST_SHOWN);
+    errno = former_errno;
 }
 
 void next_malloc_note_large_free(size_t nbytes) {
     if (likely(nbytes <= load_relaxed(&largest_shown) || nbytes > LARGEST_THAT_COUNTS))
         return;
     /* A little more, so that slowly growing blocks do not each come here. */
-    size_t shown = min_size(nbytes + nbytes / 8, LARGEST_THAT_COUNTS);
-    store_relaxed(&largest_shown, shown);
-    next_malloc.free(next_malloc.malloc(shown));
+    show_block(min_size(nbytes + nbytes / 8, LARGEST_THAT_COUNTS));
 }
