@@ -8,6 +8,8 @@
 #include "hooks/budgets.h"
 #include "support/assert.h"
 
+bool hooks_need_the_route;
+
 namespace {
 
 // vmmem_owner_of finds the allocator of most blocks at once. Two kinds are listed here instead.
@@ -29,6 +31,7 @@ void note_owner(void *ptr, vmmem_allocator *owner) {
     ASSERT(ptr && owner);
     if (vmmem_allocator_get_type(owner) == VMMEM_POOLED && vmmem_owner_of(ptr) == owner)
         return;
+    hooks_require_the_route();
     std::lock_guard<std::mutex> locked(list_lock);
     try {
         listed.emplace(ptr, owner);

@@ -13,6 +13,7 @@
 
 #include <vector>
 
+#include "hooks/blocks.h"
 #include "support/assert.h"
 
 std::atomic<size_t> open_budgets;
@@ -113,6 +114,7 @@ EXPORT PyObject *vmmem_budgets_open(vmmem_allocator *allocator) try {
     PyObject *capsule = PyCapsule_New(budget.get(), CAPSULE_NAME, end_budget);
     if (capsule) {
         budget.release();
+        hooks_require_the_route();
         open_budgets++;
     }
     return capsule;

@@ -34,13 +34,32 @@ static const struct numpy_handler *original; /* what the default capsule held at
 
 static _Atomic(vmmem_allocator *) for_all_threads;
 
+/* The manager's CPU pool, if that existed when a hook was last installed. */
+static _Atomic(vmmem_allocator *) managers_pool;
+
+static void find_managers_pool(void) {
+    vmmem_allocator *pool;
+    if (!managers_pool &&
+        vmmem_manager_get((vmmem_device){VMMEM_CPU, 0}, VMMEM_POOLED, &pool) == VMMEM_OK)
+        managers_pool = pool;
+}
+
+static vmmem_allocator *usual_allocator(struct hook *hook) {
+    return hook->allocator && !hook->uninstalled ? hook->allocator : for_all_threads;
+}
+
+/* The route of blocks.h would add 5% to the time of an expression on tiny arrays. */
+static bool may_call_directly(vmmem_allocator *usual) {
+    return usual && usual == managers_pool && hooks_may_skip_the_route();
+}
+
 /* A request goes to the first of these that exists: the caller's budget, the handler's allocator,
  * the allocator for all threads, and NumPy's original handler. */
-static vmmem_status allocate(struct hook *hook, size_t nbytes, unsigned flags, void **ptr) {
-    vmmem_allocator *usual =
-        hook->allocator && !hook->uninstalled ? hook->allocator : for_all_threads;
+static inline vmmem_status allocate(struct hook *hook, size_t nbytes, unsigned flags, void **ptr) {
     flags |= numpy_huge_page_flag(huge_page_switch, nbytes);
-    return vmmem_hooks_alloc(usual, nbytes, flags, ptr);
+    vmmem_allocator *usual = usual_allocator(hook);
+    return may_call_directly(usual) ? vmmem_alloc(usual, nbytes, HOST_ALIGNMENT, flags, NULL, ptr)
+                                    : vmmem_hooks_alloc(usual, nbytes, flags, ptr);
 }
 
 static void *hook_malloc(void *context, size_t nbytes) {
@@ -74,7 +93,9 @@ static void *hook_realloc(void *context, void *ptr, size_t nbytes) {
 
 /* NumPy's `nbytes` is not always the block's size, so vmmem ignores it. */
 static void hook_free(void *context, void *ptr, size_t nbytes) {
-    (void)context;
+    vmmem_allocator *usual = usual_allocator(context);
+    if (may_call_directly(usual) && vmmem_free(usual, ptr) != VMMEM_INVALID_POINTER)
+        return;
     if (vmmem_hooks_free(ptr) == VMMEM_INVALID_POINTER)
         original->free(original->context, ptr, nbytes);
 }
@@ -106,6 +127,7 @@ static void destroy_hook(PyObject *capsule) {
 
 EXPORT PyObject *vmmem_numpy_handler(vmmem_allocator *allocator) {
     ASSERT(original);
+    find_managers_pool();
     struct hook *hook = malloc(sizeof *hook);
     if (!hook)
         return PyErr_NoMemory();
@@ -133,6 +155,7 @@ static struct hook switched_off = {.handler = HANDLER("default_allocator", &swit
 /* The allocator's handle must be permanent. NULL switches the hook off. */
 EXPORT void vmmem_numpy_select(vmmem_allocator *allocator) {
     ASSERT(original);
+    find_managers_pool();
     for_all_threads = allocator;
     PyCapsule_SetPointer(default_capsule, allocator ? &switched_on.handler : &switched_off.handler);
 }
