@@ -150,6 +150,8 @@ def service(contenders: Sequence[Contender], rounds: int, targets: Targets) -> N
     targets.at_most("service: RSS after the spike over warm", ours["later"] / ours["warm"], 1.15)
     fewer_faults = row["jemalloc"]["faults"] / ours["faults"]
     targets.at_least("service: jemalloc's page faults over ours", fewer_faults, 10)
+    serving = {name: each["faults"] - each["start_up_faults"] for name, each in row.items()}
+    targets.at_least("service: the same after start-up", serving["jemalloc"] / serving[OURS], 10)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -52,6 +52,9 @@ NOT_UNDER_ASAN = [
     "storage/test_packed.py::test_conversion_needs_little_more_memory_than_its_result",
     "cuda/test_random.py::test_the_random_test_fails_if_the_pool_ignores_its_events",
     "cuda/test_simulator.py::test_a_whole_process_fails",
+    "cli/test_run.py",
+    "cli/test_run_children.py",
+    "cli/test_run_reports.py",
 ]
 # These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [
@@ -60,6 +63,7 @@ SLOW = [
     "allocators/test_full_system.py",
     "cuda/test_random.py",
     "native/test_c_api.py",
+    "cli/test_run_reports.py",
 ]
 # These are long too, but free-threaded Python has an extension of its own, so it runs them.
 SLOW_WITH_A_GIL = ["allocators/test_model.py", "cuda/test_devices.py"]
