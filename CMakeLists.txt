@@ -78,7 +78,7 @@ function(add_preloaded_library name folder)
   target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
   # The compiler must not turn the code of one malloc function into a call of another. Nor may a
   # sanitizer check it, because it runs while that starts.
-  target_compile_options(${name} PRIVATE -fno-builtin -fno-plt $<$<BOOL:${VMMEM_SANITIZE}>:-fno-sanitize=all>)
+  target_compile_options(${name} PRIVATE -fno-builtin -fno-plt -fno-sanitize=all)
   target_link_libraries(${name} PRIVATE vmmem Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE "LINKER:-z,now,-z,nodelete")
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "$ORIGIN")
