@@ -36,14 +36,15 @@ static bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* The process that saves a trace must not be a part of the program. */
+/* The process that saves a trace must not count as a part of the program. It keeps LD_PRELOAD,
+ * because its Python may need one of the user's libraries, such as a sanitizer. */
 static char **environment_without_vmmem(void) {
     size_t count = 0;
     while (environ[count])
         count++;
     char **copy = calloc(count + 1, sizeof *copy), **next = copy;
     for (char **entry = environ; copy && *entry; entry++)
-        if (!starts_with(*entry, "VMMEM_") && !starts_with(*entry, "LD_PRELOAD="))
+        if (!starts_with(*entry, "VMMEM_"))
             *next++ = strdup(*entry);
     return copy;
 }
