@@ -1,5 +1,6 @@
 """The work of a child under `vmmem run --limit 32MiB`. It never imports vmmem."""
 
+import ctypes
 import os
 
 import numpy as np
@@ -7,11 +8,21 @@ import numpy as np
 MIB = 2**20
 
 
+def use_malloc(nbytes):
+    """A bytearray would not do, because free-threaded Python takes that from a heap of its own."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    block = ctypes.c_void_p(libc.malloc(nbytes))
+    ctypes.memset(block, 1, nbytes)
+    libc.free(block)
+
+
 def work(*unused):
     """Returns the process's id if the limit refuses what it should, and nothing else."""
-    kept = np.ones(20 * MIB, "uint8"), bytearray(50 * MIB)
+    kept = np.ones(20 * MIB, "uint8")
+    use_malloc(50 * MIB)
     try:
-        np.ones(len(kept[0]), "uint8")
+        np.ones(len(kept), "uint8")
     except MemoryError:
         return os.getpid()
     raise AssertionError("the limit is not in force")

@@ -154,8 +154,8 @@ def test_a_program_that_takes_nothing_from_the_pool_has_no_line():
 
 
 def test_hosts_only_leaves_malloc_and_arrow_alone():
-    code = """import os, numpy
-kept = numpy.ones(2**20), bytearray(2**25)
+    code = """import ctypes, os, numpy
+kept = numpy.ones(2**20), ctypes.CDLL(None).malloc(2**25)
 print(os.environ.get("ARROW_DEFAULT_MEMORY_POOL"))
 """
     whole, hosts = command("run", "-c", code), command("run", "--hosts-only", "-c", code)
@@ -166,8 +166,9 @@ print(os.environ.get("ARROW_DEFAULT_MEMORY_POOL"))
 
 
 def test_under_a_limit_on_addresses_only_the_hosts_are_covered_and_it_says_so():
+    code = "import ctypes, numpy; kept = numpy.ones(2**20), ctypes.CDLL(None).malloc(2**25)"
     result = command(
-        *("run", "-c", "import numpy; kept = numpy.ones(2**20), bytearray(2**25)"),
+        *("run", "-c", code),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36)),
     )
     assert result.stderr.startswith("vmmem: ulimit -v is set, so this runs as with --hosts-only\n")
@@ -175,10 +176,10 @@ def test_under_a_limit_on_addresses_only_the_hosts_are_covered_and_it_says_so():
 
 
 def test_the_limit_binds_tensors_but_not_other_blocks():
-    code = """import numpy as np, vmmem
-before = bytearray(100 * 2**20)
+    code = """import ctypes, numpy as np, vmmem
+before = ctypes.CDLL(None).malloc(100 * 2**20)
 kept = np.ones(24 * 2**20, "uint8")
-after = bytearray(100 * 2**20)
+after = ctypes.CDLL(None).malloc(100 * 2**20)
 for make in np.empty, vmmem.empty:
     try:
         make(10 * 2**20, "uint8")

@@ -30,7 +30,7 @@ def _with_the_worker():
 
 
 def run_main(body, *options):
-    lines = ["import os, subprocess, sys", "from covered_worker import work"]
+    lines = ["import os, subprocess, sys", "from covered_worker import use_malloc, work"]
     lines += ["if __name__ == '__main__':", *("    " + line for line in body.splitlines())]
     Path("main.py").write_text("\n".join(lines))
     result = command("run", *LIMIT, *options, "main.py")
@@ -127,18 +127,18 @@ def test_each_of_a_server_s_workers_is_covered_and_traced(server):
 
 
 def test_a_forked_child_s_trace_and_figures_begin_at_the_fork():
-    result = run_main(f"bytearray(200 * 2**20)\n{WAYS['fork']}", "--trace", "run.csv.gz")
+    result = run_main(f"use_malloc(200 * 2**20)\n{WAYS['fork']}", "--trace", "run.csv.gz")
     pid = int(result.stdout)
     assert summaries(result.stderr)[pid].live < 100
     parent, child = load("run.csv.gz").size, load(f"run.{pid}.csv.gz").size
-    assert max(parent) > 200 * MIB > max(child) > 50 * MIB
+    assert max(parent) >= 200 * MIB > max(child) >= 50 * MIB
     assert 20 * MIB not in parent
 
 
 def test_python_does_not_warn_of_vmmem_s_thread_at_a_fork():
-    code = """import os, time, warnings
+    code = """import covered_worker, os, time, warnings
 warnings.simplefilter("always")
-bytearray(100 * 2**20)
+covered_worker.use_malloc(100 * 2**20)
 while len(os.listdir("/proc/self/task")) == 1:
     time.sleep(0.001)
 os.wait() if os.fork() else os._exit(0)
