@@ -138,7 +138,9 @@ static long mapping_count(void) {
 
 /* ---- The scenarios ---- */
 
-/* In a recording, no address is allocated twice with no free between. */
+/* In a recording, each address is allocated and freed in turn. The exception is an allocation that
+ * was under way when the recording began: only its free is logged. Each of the two workers can
+ * have one of those. */
 static void record_briefly(void) {
     vmmem_recording *recording;
     char summary[VMMEM_SUMMARY_BYTES];
@@ -148,12 +150,17 @@ static void record_briefly(void) {
     vmmem_allocator_summary(pool, summary, sizeof summary);
     usleep(100);
     const vmmem_event *events = vmmem_recording_events(recording, &count, &missed);
+    int repeated_frees = 0;
     for (size_t first = 0; first < count; first++) {
         size_t next = first + 1;
         while (next < count && events[next].ptr != events[first].ptr)
             next++;
-        EXPECT(next == count || !events[first].alignment != !events[next].alignment);
+        if (next == count)
+            continue;
+        EXPECT(!events[first].alignment || !events[next].alignment);
+        repeated_frees += !events[first].alignment && !events[next].alignment;
     }
+    EXPECT(repeated_frees <= 2);
     vmmem_recording_end(recording);
 }
 
