@@ -45,6 +45,7 @@ NOT_UNDER_ASAN = [
     "native/test_c_api.py",
     "allocators/test_debug_mode.py",
     "examples/test_gpt2.py",
+    "hosts/test_budgets.py::test_many_requests_leave_nothing_behind",
     "allocators/test_field_reports.py::test_a_refusal_by_the_backend_is_survived",
     "allocators/test_field_reports.py::test_repeated_expressions_stop_faulting",
     "allocators/test_pool.py::test_a_warm_pool_takes_nothing_from_the_system",
