@@ -11,6 +11,11 @@
 
 enum { SHELF = 2048, STRIDE = 512, MIB = 1 << 20 };
 
+/* A build for an emulator, which is about ten times as slow, does fewer rounds. */
+#ifndef ROUNDS_DIVISOR
+#define ROUNDS_DIVISOR 1
+#endif
+
 static vmmem_allocator *pool;
 
 /* Any thread may take any block from here, so most are freed by another than their maker. */
@@ -165,7 +170,7 @@ static void record_briefly(void) {
 }
 
 static void manage(void) {
-    for (int round = 0; round < 200 || operations < 1000000; round++) {
+    for (int round = 0; round < 200 / ROUNDS_DIVISOR || operations < 1000000; round++) {
         EXPECT(stats_of(pool).live_bytes <= stats_of(pool).peak_reserved_bytes + 8 * MIB);
         vmmem_allocator_owns(pool, shelf[round % SHELF]);
         vmmem_allocator_compact(pool);
@@ -183,7 +188,7 @@ static void manage(void) {
 
 static void fork_often(void) {
     OK(vmmem_allocator_set_decay(pool, 0));
-    for (int round = 0; round < 1000; round++) {
+    for (int round = 0; round < 1000 / ROUNDS_DIVISOR; round++) {
         if (fork() == 0) {
             uint64_t random = (uint64_t)round;
             vmmem_decay_pause(); /* qemu 7 crashes if such a child starts a thread */

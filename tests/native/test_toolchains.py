@@ -111,7 +111,8 @@ def test_program(execute, source):
 def test_stress(toolchain, execute, scenario):
     if toolchain.emulated and scenario == "short-lived":
         pytest.skip("it checks that RSS stays level, but qemu's own grows with each thread")
-    assert execute("stress.c", scenario).stderr == ""
+    flags = ("-DROUNDS_DIVISOR=5",) if toolchain.emulated else ()
+    assert execute("stress.c", scenario, flags=flags).stderr == ""
 
 
 @pytest.mark.parametrize(("bug", "words"), [("overrun", "overrun"), ("after-free", "after free")])
