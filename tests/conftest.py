@@ -16,6 +16,8 @@ pytest.register_assert_rewrite("support")
 
 def pytest_configure():
     os.environ["VMMEM_CACHE_DIR"] = str(Path(__file__).parent.parent / "build/cache")
+    # OpenBLAS's threads would spin for 0.1 s in each of the hundreds of processes that tests start.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if not simulator.ON_GPU:
         simulator.install()
     elif not vmmem.cuda_device_count():

@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent.resolve()
 WORK = ROOT / "build/elsewhere"
 PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.14t")
+NEWEST_PYTHON = PYTHONS[-1].removesuffix("t")
 
 # These build or drive native programs, and so do not depend on the Python or the extension.
 NATIVE = [
@@ -67,7 +68,15 @@ SLOW = [
     "cli/test_run_reports.py",
 ]
 # These are long too, but free-threaded Python has an extension of its own, so it runs them.
-SLOW_WITH_A_GIL = ["allocators/test_model.py", "cuda/test_devices.py"]
+SLOW_WITH_A_GIL = [
+    "allocators/test_model.py",
+    "allocators/test_allocators.py::test_random_use",
+    "storage/test_packed.py::test_conversion_needs_little_more_memory_than_its_result",
+    "cuda/test_devices.py",
+]
+# These start hundreds of processes to test plain Python code, so of all the builds here only the
+# newest Python runs them.
+PLAIN_PYTHON = ["cli/test_output_files.py"]
 
 
 def call(*command, **options):
@@ -115,7 +124,7 @@ def asan():
         "PYTHONMALLOC": "malloc",
     }
     command = "setarch", platform.machine(), "--addr-no-randomize", python
-    run_tests(*command, left_out=NATIVE + NOT_UNDER_ASAN, env=env)
+    run_tests(*command, left_out=NATIVE + NOT_UNDER_ASAN + PLAIN_PYTHON, env=env)
 
 
 def version_of(python):
@@ -152,6 +161,8 @@ def wheel(*versions):
             left_out = NATIVE + SLOW
         else:
             built, left_out = stable_abi_wheel(), NATIVE + SLOW + SLOW_WITH_A_GIL
+        if version != NEWEST_PYTHON:
+            left_out += PLAIN_PYTHON
         # Building a dependency from source would take minutes, and sometimes a Rust compiler.
         pip(python, "install", "--only-binary=:all:", built, requirement, "--group", "test")
         run_tests(python, left_out=left_out)
