@@ -32,6 +32,20 @@ extern "C" {
  */
 #define VMMEM_DENSE 2u
 
+/**
+ * Stream flag, for a replacement of a framework's allocator: the CUDA stream is never destroyed,
+ * and captures only between :c:func:`vmmem_graph_memory_begin` and its end. vmmem then asks the
+ * driver nothing about it. PyTorch lets a program use a block on a second stream without recording
+ * that, so what such a stream frees goes to another only when all of them are idle.
+ */
+#define VMMEM_FRAMEWORK_STREAM 0x100u
+
+/**
+ * Stream flag: the CUDA stream may be destroyed as soon as the call returns. Other streams get what
+ * it frees only when memory runs out or is released, after a wait for the whole device.
+ */
+#define VMMEM_TRANSIENT_STREAM 0x200u
+
 /** As a decay: idle memory is kept. */
 #define VMMEM_NO_DECAY (-1.0)
 
@@ -113,6 +127,21 @@ typedef struct vmmem_allocator vmmem_allocator;
 
 /** A reference-counted block of memory, freed with its last reference. */
 typedef struct vmmem_block vmmem_block;
+
+/** The part of a CUDA pool that is set aside for some graphs. */
+typedef struct vmmem_graph_memory vmmem_graph_memory;
+
+/** Consecutive reserved addresses that are kept for the same user. */
+typedef struct vmmem_extent {
+    /** The first address. */
+    void *ptr;
+    /** The length. */
+    size_t nbytes;
+    /** The handle of the stream that it is kept for, which may since have ended; or NULL. */
+    void *stream;
+    /** The graph memory that it belongs to, which may have been released; or NULL. */
+    vmmem_graph_memory *graph_memory;
+} vmmem_extent;
 
 /** Gives back the memory that :c:func:`vmmem_block_wrap` borrowed. */
 typedef void (*vmmem_deleter)(void *context, void *data);
@@ -288,14 +317,14 @@ vmmem_device vmmem_allocator_get_device(const vmmem_allocator *allocator);
  *
  * ``alignment`` is a power of two; the block is aligned to at least 64 bytes, or 256 on CUDA,
  * whatever is asked.
- * ``flags`` is 0, or any of :c:macro:`VMMEM_ZERO` and :c:macro:`VMMEM_DENSE`.
+ * ``flags`` is 0, or any of :c:macro:`VMMEM_ZERO`, :c:macro:`VMMEM_DENSE` and one stream flag.
  *
  * ``stream`` is NULL on the CPU. On a CUDA device the block is ready for work on that stream, and
  * NULL is the legacy default stream; zeroing is queued on any other, and waited for on that one.
  * The handle must stay valid until the block is freed.
  *
  * Fails with ``VMMEM_INVALID_ARGUMENT``, ``VMMEM_OUT_OF_MEMORY``, or ``VMMEM_DEVICE_ERROR`` (as on
- * a stream that is capturing).
+ * a stream that is capturing with no graph memory in use).
  */
 vmmem_status vmmem_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
                          unsigned flags, void *stream, void **ptr);
@@ -410,6 +439,12 @@ vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
  */
 void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size);
 
+/**
+ * Store up to ``capacity`` extents, in no particular order, and return how many there are. Together
+ * they are the reserved bytes, and each live block lies within one. It visits every block.
+ */
+size_t vmmem_allocator_extents(vmmem_allocator *allocator, vmmem_extent *extents, size_t capacity);
+
 /* ---- Exempt blocks, for a replacement of malloc ----
  *
  * An exempt block shares a pool's memory and counters, but no limit counts it or refuses it. These
@@ -500,6 +535,10 @@ vmmem_status vmmem_record_stream(vmmem_allocator *allocator, const void *ptr, vo
 vmmem_status vmmem_record_peer_stream(vmmem_allocator *allocator, const void *ptr, int device_id,
                                       void *stream);
 
+/** The same again, where ``flags`` is 0 or one stream flag. */
+vmmem_status vmmem_record_stream_with_flags(vmmem_allocator *allocator, const void *ptr,
+                                            int device_id, void *stream, unsigned flags);
+
 /**
  * Undo :c:func:`vmmem_record_stream`. The allocation's own stream stays, and so does one that was
  * passed on to a backend's ``record_stream``.
@@ -524,10 +563,16 @@ vmmem_status vmmem_cuda_device_count(int *count);
 /** Store the driver's estimate of a device's free memory, and its total. */
 vmmem_status vmmem_cuda_memory_info(int device_id, size_t *free_bytes, size_t *total_bytes);
 
+/**
+ * Let work on the device ``peer_id`` use the pooled memory of ``device_id``, present and future, if
+ * the hardware can. Devices that vmmem has used get this by themselves.
+ */
+vmmem_status vmmem_cuda_enable_peer_access(int device_id, int peer_id);
+
 /** Create a stream that does not synchronise with the legacy default stream. */
 vmmem_status vmmem_cuda_stream_create(int device_id, void **stream);
 
-/** Destroy a stream. Its queued work still runs. */
+/** Destroy a stream, once no allocator needs it. Its queued work still runs. */
 void vmmem_cuda_stream_destroy(int device_id, void *stream);
 
 /**
@@ -539,9 +584,13 @@ vmmem_status vmmem_cuda_stream_device(void *stream, int *device_id);
 /** Wait for a stream's work. Fails, and leaves the capture intact, if it is capturing. */
 vmmem_status vmmem_cuda_stream_synchronize(int device_id, void *stream);
 
+/** Store whether a stream is capturing; for the legacy stream, whether a capture blocks it. */
+vmmem_status vmmem_cuda_stream_is_capturing(int device_id, void *stream, bool *capturing);
+
 /**
- * Make ``stream`` wait for the work now queued on ``other``. Does nothing if ``stream`` is
- * capturing, and otherwise fails if ``other`` is.
+ * Make ``stream`` wait for the work now queued on ``other``. If ``other`` is capturing, the wait
+ * becomes part of its graph, and ``stream`` joins the capture; the legacy stream cannot, and fails.
+ * A stream that is capturing cannot wait for work outside its capture, so nothing is then done.
  */
 vmmem_status vmmem_cuda_stream_wait(int device_id, void *stream, int other_device_id, void *other);
 
@@ -551,6 +600,58 @@ vmmem_status vmmem_cuda_stream_wait(int device_id, void *stream, int other_devic
  */
 vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
                              const void *src, size_t nbytes, int device_id, void *stream);
+
+/* ---- CUDA graphs ----
+ *
+ * A graph uses the same addresses each time that it is launched, long after its blocks were freed.
+ * A graph memory keeps those addresses mapped, and away from all other work. */
+
+/** Create a graph memory, which holds a reference to ``pool``: a pool of a CUDA device. */
+vmmem_status vmmem_graph_memory_create(vmmem_allocator *pool, vmmem_graph_memory **memory);
+
+/**
+ * From now on, while ``stream`` or one forked from it captures, the pool serves that stream from
+ * this memory. A block that is dropped meanwhile, and that the capture may use, is kept too.
+ *
+ * A framework that chooses the memory itself, with :c:func:`vmmem_graph_memory_alloc`, passes NULL
+ * to announce that a capture is about to begin. Until the end, vmmem does nothing that would break
+ * it, and so cannot wait for the whole device.
+ */
+vmmem_status vmmem_graph_memory_begin(vmmem_graph_memory *memory, void *stream);
+
+/** Undo one :c:func:`vmmem_graph_memory_begin` with the same stream. */
+vmmem_status vmmem_graph_memory_end(vmmem_graph_memory *memory, void *stream);
+
+/**
+ * As :c:func:`vmmem_alloc`, but from this memory whether or not the stream is capturing. Once
+ * freed, the block is reused only by this memory, and on the same stream.
+ */
+vmmem_status vmmem_graph_memory_alloc(vmmem_graph_memory *memory, size_t nbytes, size_t alignment,
+                                      unsigned flags, void *stream, void **ptr);
+
+/**
+ * Allocate again at ``ptr``, to restore an earlier state. Fails with ``VMMEM_INVALID_POINTER``
+ * unless :c:func:`vmmem_graph_memory_alloc` gave all those addresses for this stream, and they have
+ * been freed. It waits if another stream's work still keeps them pending.
+ */
+vmmem_status vmmem_graph_memory_alloc_at(vmmem_graph_memory *memory, void *ptr, size_t nbytes,
+                                         unsigned flags, void *stream);
+
+/**
+ * Give the memory back to its pool, and destroy the handle. Its graphs must not be launched again.
+ * Live blocks stay valid. Fails with ``VMMEM_INVALID_ARGUMENT`` if a begin has not ended.
+ *
+ * It does not wait. The last launches may still be running on any stream, so the pool reuses the
+ * memory after it has next waited for the whole device: when memory runs out or is released, or in
+ * :c:func:`vmmem_graph_memory_reclaim`.
+ */
+vmmem_status vmmem_graph_memory_release(vmmem_graph_memory *memory);
+
+/**
+ * Wait for the whole device if the pool has released graph memory to take back, unless a capture is
+ * known to be under way there.
+ */
+vmmem_status vmmem_graph_memory_reclaim(vmmem_allocator *pool);
 
 /* ---- Reference-counted blocks ---- */
 
