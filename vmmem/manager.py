@@ -176,13 +176,18 @@ def _remove_override(table: _Table, token: Token[tuple[_Table, ...]]) -> bool:
     return True
 
 
+def override_for(device: Device) -> Allocator | None:
+    """The allocator of the latest use_allocator block for a device that is open here."""
+    for table in overrides.get():
+        if (chosen := table.get(device)) is not None:
+            return chosen
+    return None
+
+
 def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> Allocator:
     wanted: Device = cpu() if device is None else as_device(device)
     if allocator is not None:
         if as_allocator(allocator).device != wanted and device is not None:
             raise InvalidValueError(f"device is {wanted}, but allocator serves {allocator.device}")
         return allocator
-    for table in overrides.get():
-        if (chosen := table.get(wanted)) is not None:
-            return chosen
-    return _MANAGER.get_or_create_allocator(wanted)
+    return override_for(wanted) or _MANAGER.get_or_create_allocator(wanted)

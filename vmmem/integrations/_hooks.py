@@ -9,11 +9,12 @@ import importlib
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from vmmem.allocators import Allocator, NaiveAllocator
+from vmmem.devices import CUDA, Device, DeviceLike, as_device
 from vmmem.errors import HookError
-from vmmem.manager import overrides
+from vmmem.manager import MemoryManager, choose_allocator, override_for, overrides
 from vmmem.native.binding import private_library
 
 HOOKS_LIBRARY = private_library("hooks")
@@ -75,6 +76,28 @@ def require_served(host: str, allocator: Allocator, address: int, likely_cause: 
         raise HookError(f"{host} took the hook, but its memory came from elsewhere: {likely_cause}")
 
 
+class DefaultOf(NamedTuple):
+    """Stands for a CUDA device's default allocator, without opening the device.
+
+    Opening one takes hundreds of megabytes of it, and each rank of a job should open only its own.
+    """
+
+    device: Device
+
+    def resolve(self) -> Allocator:
+        return MemoryManager().get_or_create_allocator(self.device)
+
+    def __repr__(self) -> str:
+        return f"the default allocator of {self.device}"
+
+
+def choose_lazily(device: DeviceLike | None, allocator: Allocator | None) -> Allocator | DefaultOf:
+    """As ``choose_allocator``, but it makes no CUDA call, so the device need not even exist."""
+    if allocator is None and device is not None and (wanted := as_device(device)).type == CUDA:
+        return override_for(wanted) or DefaultOf(wanted)
+    return choose_allocator(device, allocator)
+
+
 class Hook:
     """What each ``install`` returns. A ``with`` block on it uninstalls it at the end.
 
@@ -82,14 +105,15 @@ class Hook:
     latest one that is still installed.
     """
 
-    def __init__(self, allocator: Allocator, undo: Callable[[Any], object]) -> None:
+    def __init__(self, allocator: Allocator | DefaultOf, undo: Callable[[Any], object]) -> None:
         self._allocator = allocator
         self._undo: Callable[[Any], object] | None = undo
 
     @property
     def allocator(self) -> Allocator:
-        """The allocator that serves the host library."""
-        return self._allocator
+        """The allocator that serves the host library. Asking for it opens its device."""
+        chosen = self._allocator
+        return chosen.resolve() if isinstance(chosen, DefaultOf) else chosen
 
     @property
     def installed(self) -> bool:
@@ -113,7 +137,7 @@ class Hook:
         self.uninstall()
 
     def __repr__(self) -> str:
-        return f"<Hook to {self.allocator!r}{'' if self.installed else ', uninstalled'}>"
+        return f"<Hook to {self._allocator!r}{'' if self.installed else ', uninstalled'}>"
 
 
 _H = TypeVar("_H", bound=Hook)
