@@ -13,6 +13,9 @@ import vmmem
 
 pytest.register_assert_rewrite("support")
 
+# These need PyTorch's CUDA build, so they run only when the command line names them.
+collect_ignore = ["torch_cuda"]
+
 
 def pytest_configure():
     os.environ["VMMEM_CACHE_DIR"] = str(Path(__file__).parent.parent / "build/cache")

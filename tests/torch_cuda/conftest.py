@@ -1,0 +1,12 @@
+"""Tests of PyTorch's real CUDA build: `make test-torch-cuda`, and `make test-gpu`."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.cuda)
