@@ -1,10 +1,14 @@
 """Builds the stand-ins for NVIDIA's libraries, with which PyTorch's CUDA build and CuPy run on the
 simulated driver. cuda/stand_ins/README.md says what they do."""
 
+import ctypes
 import fcntl
 import functools
 import importlib.metadata
+import importlib.util
+import mmap
 import os
+import platform
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +32,7 @@ STAND_INS = [
     StandIn("libcudart.so.13", "runtime/*.c", "nvidia-cuda-runtime", 801),
     StandIn("libcublas.so.13", "cublas.c", "nvidia-cublas", 15),
     StandIn("libcublasLt.so.13", "cublas_lt.c", "nvidia-cublas", 15),
+    StandIn("libcudnn.so.9", "cudnn.c", "nvidia-cudnn-cu13", 3000),
     StandIn("libnvidia-ml.so.1", "nvml.c"),
 ]
 
@@ -37,11 +42,16 @@ def _real_library(stand_in):
     return Path(next(file for file in files if file.name == stand_in.soname).locate())
 
 
+def _functions_of(library, *options):
+    """The offset of each function that nm lists."""
+    listing = subprocess.check_output(["nm", "--defined-only", *options, library], text=True)
+    symbols = map(str.split, listing.splitlines())
+    return {name.split("@")[0]: int(offset, 16) for offset, kind, name in symbols if kind in "Tt"}
+
+
 def _functions_without_bodies(stand_in):
     """C source that defines every function of the real library, as one that fails."""
-    command = ["nm", "--dynamic", "--defined-only", _real_library(stand_in)]
-    symbols = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
-    names = sorted({name.split("@")[0] for _, kind, name in symbols if kind == "T"})
+    names = _functions_of(_real_library(stand_in), "--dynamic")
     lines = [f"WITHOUT_BODY({name}, {stand_in.failure})" for name in names]
     return "\n".join(['#include "stand_in.h"', *lines, ""])
 
@@ -97,3 +107,36 @@ def environment():
         "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
         "CUDA_SIM_BLANK_KERNELS": "1",
     }
+
+
+def redirect_cupy():
+    """Makes CuPy use the stand-in runtime. Call it before importing CuPy, in a process that was
+    started with `environment()`. On a GPU it does nothing.
+
+    CuPy has NVIDIA's runtime linked into it, out of reach of preloading. So, in this process's
+    memory, the start of each of those functions is replaced with a jump to its stand-in.
+    """
+    if simulator.ON_GPU:
+        return
+    assert platform.machine() == "x86_64", "the jump is written in x86-64 code"
+    (package,) = importlib.util.find_spec("cupy_backends").submodule_search_locations
+    (module,) = Path(package, "cuda/api").glob("runtime.*.so")
+    offsets = _functions_of(module)
+    base = _address_of(ctypes.CDLL(str(module)).PyInit_runtime) - offsets["PyInit_runtime"]
+    runtime = ctypes.CDLL("libcudart.so.13", os.RTLD_NOLOAD)
+    for name, offset in offsets.items():
+        if name.startswith("cuda") and hasattr(runtime, name):
+            _write_jump(base + offset, _address_of(runtime[name]))
+
+
+def _address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _write_jump(source, target):
+    jump = b"\xff\x25\0\0\0\0" + target.to_bytes(8, "little")  # jmp [rip], and then the address
+    page = source - source % mmap.PAGESIZE
+    pages = ctypes.c_void_p(page), ctypes.c_size_t(source + len(jump) - page)
+    protection = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+    assert ctypes.CDLL(None).mprotect(*pages, protection) == 0
+    ctypes.memmove(source, jump, len(jump))
