@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -56,6 +57,9 @@ def library():
     loaded = ctypes.CDLL(str(LIBRARY))
     loaded.cuSimCallName.restype = ctypes.c_char_p
     loaded.cuSimFail.argtypes = ctypes.c_char_p, ctypes.c_long, ctypes.c_long, ctypes.c_int
+    loaded.cuSimExchangeSetting.restype = ctypes.c_bool
+    loaded.cuSimHostWaits.argtypes = (ctypes.c_bool,)
+    loaded.cuSimHostWaits.restype = ctypes.c_long
     return loaded
 
 
@@ -78,7 +82,7 @@ def live():
 def _call_totals():
     totals, index = collections.Counter(), 0
     while name := library().cuSimCallName(index):
-        totals[name.decode().removesuffix("_v2")] += library().cuSimCallCount(index)
+        totals[re.sub(r"_v\d$", "", name.decode())] += library().cuSimCallCount(index)
         index += 1
     return totals
 
@@ -89,6 +93,38 @@ def counting_calls():
     before, calls = _call_totals(), collections.Counter()
     yield calls
     calls.update(_call_totals() - before)
+
+
+def _wait_totals():
+    count = library().cuSimHostWaits
+    return collections.Counter(waits=count(False), blocked=count(True))
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """As counting_calls. "waits" counts the calls that wait on the host, and "blocked" those of
+    them that found unfinished work."""
+    before, waits = _wait_totals(), collections.Counter()
+    yield waits
+    waits.update(_wait_totals() - before)
+
+
+def _exchange_setting(name, value):
+    slot = ctypes.c_size_t(value)
+    if not library().cuSimExchangeSetting(f"CUDA_SIM_{name.upper()}".encode(), ctypes.byref(slot)):
+        raise TypeError(f"the simulated driver has no setting {name!r}")
+    return slot.value
+
+
+@contextlib.contextmanager
+def settings(**values):
+    """Changes settings for a while: `synchronize=1` stands for CUDA_SIM_SYNCHRONIZE=1. What vmmem
+    asks only once, such as a device's attributes, needs the variable and a new process instead."""
+    library().cuInit(0)
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(_exchange_setting, name, _exchange_setting(name, value))
+        yield
 
 
 @contextlib.contextmanager

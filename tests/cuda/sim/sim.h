@@ -1,51 +1,77 @@
 /* A strict stand-in for the CUDA driver, for tests only; README.md says what it enforces.
- * One lock guards everything, and no work runs in the background. */
+ * One lock guards everything. A call gives it up only to wait for a host function. */
 #pragma once
 
 #include <cuda.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* ---- settings.c ---- */
+
 enum { MAX_DEVICES = 8 };
 
-struct CUctx_st {
-    int device, retains;
-    bool has_virtual_memory;
-    size_t used_bytes;
-    struct stream *legacy;
-};
+enum refusal { REFUSE_NOTHING, REFUSE_ALL_CALLS, REFUSE_CREATION };
 
+/* README.md describes each. */
 extern struct settings {
-    int devices;
-    size_t memory, granularity;
-    unsigned polls;
-    bool pageable_is_late;
+    size_t devices, memory, granularity, polls, pageable_is_late, synchronize, blank_kernels;
+    size_t no_vmm, no_peer, no_rdma, integrated; /* a bit for each device */
+    size_t vmm_refused, rdma_error;
 } settings;
 
-extern struct CUctx_st contexts[MAX_DEVICES];
+void read_settings(void);
+
+static inline bool has_bit(size_t bits, int device) { return bits >> device & 1; }
+
+/* ---- calls.c ---- */
 
 /* What cuSimLive counts. */
-enum resource { ALLOCATIONS, PINNED, RESERVATIONS, HANDLES, MAPPINGS, STREAMS, EVENTS, RESOURCES };
+enum resource {
+    ALLOCATIONS,
+    PINNED,
+    RESERVATIONS,
+    HANDLES,
+    MAPPINGS,
+    STREAMS,
+    EVENTS,
+    GRAPHS,
+    RESOURCES
+};
 extern long live[RESOURCES];
+
+extern pthread_mutex_t driver_lock;
 
 enum call_kind {
     ANY_TIME = 0,
     NEEDS_INIT = 1,
     NEEDS_CONTEXT = 3,
-    UNSAFE = 4, /* breaks a capture, unless the thread's mode is relaxed */
+    UNSAFE = 4,          /* breaks a capture, unless the thread's mode is relaxed */
+    MAY_SYNCHRONIZE = 8, /* waits for every device before it returns, if the settings say so */
 };
 
-CUresult begin_call(const char *name, int kind);
-void end_call(CUresult *unused);
+struct call_count {
+    const char *name;
+    long count;
+};
+
+struct admission {
+    CUresult result;
+    bool synchronizes;
+};
+
+struct admission begin_call(struct call_count *call, int kind);
+void end_call(const struct admission *admission);
 
 /* The first line of every entry point. It holds the lock until the function returns, counts the
  * call, and returns early if the call must fail. */
 #define CALL(kind)                                                                                 \
-    __attribute__((cleanup(end_call))) CUresult admission = begin_call(__func__, kind);            \
-    if (admission != CUDA_SUCCESS)                                                                 \
-    return admission
+    static struct call_count this_call = {__func__, 0};                                            \
+    __attribute__((cleanup(end_call))) struct admission admission = begin_call(&this_call, kind);  \
+    if (admission.result != CUDA_SUCCESS)                                                          \
+    return admission.result
 
 #define TRY(call)                                                                                  \
     do {                                                                                           \
@@ -57,51 +83,45 @@ void end_call(CUresult *unused);
 /* Records a broken rule, and returns `result`. */
 __attribute__((format(printf, 2, 3))) CUresult violation(CUresult result, const char *format, ...);
 
-#define REQUIRE(condition, ...)                                                                    \
+#define REQUIRE_OR(result, condition, ...)                                                         \
     do {                                                                                           \
         if (!(condition))                                                                          \
-            return violation(CUDA_ERROR_INVALID_VALUE, __VA_ARGS__);                               \
+            return violation(result, __VA_ARGS__);                                                 \
     } while (0)
 
+#define REQUIRE(condition, ...) REQUIRE_OR(CUDA_ERROR_INVALID_VALUE, condition, __VA_ARGS__)
+
+/* Aborts if an allocation of the simulator's own has failed. */
+__attribute__((returns_nonnull)) void *checked(void *pointer);
+
+/* ---- devices.c ---- */
+
+struct CUctx_st {
+    int device, retains;
+    unsigned enabled_peers; /* a bit for each device whose allocations this one may use */
+    size_t used_bytes;
+    struct stream *legacy;
+};
+
+extern struct CUctx_st contexts[MAX_DEVICES];
+
 CUcontext current_context(void);
-void *checked(void *pointer);
+bool can_be_peers(int device, int other);
 
-/* ---- streams.c ---- */
+/* ---- handles.c ---- */
 
-struct region {
-    uintptr_t start;
-    size_t size;
+enum { MAX_HANDLES = 1 << 18 };
+
+/* A handle is the address of a slot. The slot that was freed last is reused first. */
+struct handle_table {
+    struct slot {
+        void *object;
+        struct slot *next_free;
+    } slots[MAX_HANDLES], *free;
+    size_t used;
 };
 
-struct work {
-    void (*run)(struct work *);
-    struct region written, read;
-    CUcontext context;
-    bool is_peer_copy;
-    uint32_t value, width;
-    void *staged;
-    CUhostFn function;
-    void *argument;
-    struct stream *awaited; /* with no `run`: waits until that stream has done `count` items */
-    uint64_t count;
-    struct work *next;
-};
-
-CUresult find_stream(CUstream handle, struct stream **stream);
-CUcontext stream_context(const struct stream *stream);
-CUresult enqueue(struct stream *stream, struct work work);
-CUresult finish_stream(struct stream *stream);
-void finish_context(CUcontext context);
-bool has_pending_work(uintptr_t start, size_t size);
-CUresult check_unsafe_call(void);
-
-/* ---- memory.c ---- */
-
-enum place { PAGEABLE, PAGE_LOCKED, ON_DEVICE };
-
-enum place place_of(uintptr_t address);
-
-/* Whether all of a region can be used: by a context, or by a peer copy if that is NULL. */
-CUresult check_region(struct region region, CUcontext context);
-void read_region(struct region region, uint8_t *bytes);
-void write_region(struct region region, const uint8_t *bytes);
+void *add_handle(struct handle_table *table, void *object);
+/* Gives NULL if the handle is not alive. */
+void *find_handle(const struct handle_table *table, const void *handle);
+void remove_handle(struct handle_table *table, void *handle);
