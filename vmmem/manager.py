@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TypeAlias, final
 
 from vmmem.allocators import Allocator, AllocatorType, as_allocator, as_allocator_type
-from vmmem.devices import Device, DeviceLike, as_device, cpu
+from vmmem.devices import CUDA, Device, DeviceLike, as_device, cpu
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.native.binding import DEFAULT_TYPE, lib
@@ -20,6 +20,8 @@ from vmmem.native.binding import DEFAULT_TYPE, lib
 # A table maps each usual spelling of a device to an allocator, so that the extension can look a
 # `device` argument up as it was given. If no table has it, the extension calls choose_allocator.
 _Table: TypeAlias = dict[object, Allocator]
+
+_SHORT_SPELLINGS: dict[Device, list[object]] = {cpu(): [None], Device(CUDA, 0): ["cuda"]}
 
 # A cache of the C library's defaults.
 defaults: _Table = {}
@@ -33,8 +35,7 @@ _permanent: set[Allocator] = set()
 
 def _table_for(allocator: Allocator) -> _Table:
     device = allocator.device
-    keys = [device, str(device), *([None] if device == cpu() else [])]
-    return dict.fromkeys(keys, allocator)
+    return dict.fromkeys([device, str(device), *_SHORT_SPELLINGS.get(device, ())], allocator)
 
 
 def _forget_former_defaults() -> None:
@@ -176,6 +177,13 @@ def _remove_override(table: _Table, token: Token[tuple[_Table, ...]]) -> bool:
     return True
 
 
+def default_for(device: Device) -> Allocator:
+    cached = defaults.get(device)
+    if cached is not None and lib.vmmem_manager_is_default(cached.handle):
+        return cached
+    return _MANAGER.get_or_create_allocator(device)
+
+
 def override_for(device: Device) -> Allocator | None:
     """The allocator of the latest use_allocator block for a device that is open here."""
     for table in overrides.get():
@@ -190,4 +198,4 @@ def choose_allocator(device: DeviceLike | None, allocator: Allocator | None) -> 
         if as_allocator(allocator).device != wanted and device is not None:
             raise InvalidValueError(f"device is {wanted}, but allocator serves {allocator.device}")
         return allocator
-    return override_for(wanted) or _MANAGER.get_or_create_allocator(wanted)
+    return override_for(wanted) or default_for(wanted)

@@ -9,12 +9,12 @@ import importlib
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from vmmem.allocators import Allocator, NaiveAllocator
-from vmmem.devices import CUDA, Device, DeviceLike, as_device
+from vmmem.devices import CUDA, PINNED, Device, DeviceLike, as_device, cuda_device_count
 from vmmem.errors import HookError
-from vmmem.manager import MemoryManager, choose_allocator, override_for, overrides
+from vmmem.manager import choose_allocator, default_for, override_for, overrides
 from vmmem.native.binding import private_library
 
 HOOKS_LIBRARY = private_library("hooks")
@@ -77,7 +77,7 @@ def require_served(host: str, allocator: Allocator, address: int, likely_cause: 
 
 
 class DefaultOf(NamedTuple):
-    """Stands for a CUDA device's default allocator, without opening the device.
+    """Stands for the default allocator of CUDA or pinned memory, without opening a device.
 
     Opening one takes hundreds of megabytes of it, and each rank of a job should open only its own.
     """
@@ -85,16 +85,21 @@ class DefaultOf(NamedTuple):
     device: Device
 
     def resolve(self) -> Allocator:
-        return MemoryManager().get_or_create_allocator(self.device)
+        return default_for(self.device)
 
     def __repr__(self) -> str:
         return f"the default allocator of {self.device}"
 
 
-def choose_lazily(device: DeviceLike | None, allocator: Allocator | None) -> Allocator | DefaultOf:
-    """As ``choose_allocator``, but it makes no CUDA call, so the device need not even exist."""
-    if allocator is None and device is not None and (wanted := as_device(device)).type == CUDA:
-        return override_for(wanted) or DefaultOf(wanted)
+Source: TypeAlias = Allocator | DefaultOf
+
+
+def choose_lazily(device: DeviceLike | None, allocator: Allocator | None) -> Source:
+    """As ``choose_allocator``, but opens no device. For ``"cuda"``, it calls CUDA not at all."""
+    if allocator is None and device is not None:
+        wanted = as_device(device)
+        if wanted.type in (CUDA, PINNED) and (wanted.id == 0 or wanted.id < cuda_device_count()):
+            return override_for(wanted) or DefaultOf(wanted)
     return choose_allocator(device, allocator)
 
 
@@ -105,7 +110,7 @@ class Hook:
     latest one that is still installed.
     """
 
-    def __init__(self, allocator: Allocator | DefaultOf, undo: Callable[[Any], object]) -> None:
+    def __init__(self, allocator: Source, undo: Callable[[Any], object]) -> None:
         self._allocator = allocator
         self._undo: Callable[[Any], object] | None = undo
 
@@ -146,20 +151,20 @@ _H = TypeVar("_H", bound=Hook)
 class Switch:
     """The installed hooks of a host library that has one allocator for the whole process.
 
-    ``select`` makes the library use an allocator or, given None, go back to its own.
+    ``select`` makes the library use what ``install`` got or, given None, go back to its own.
     """
 
-    def __init__(self, select: Callable[[Allocator | None], object]) -> None:
+    def __init__(self, select: Callable[[Any], object]) -> None:
         self._select = select
-        self._hooks: list[Hook] = []
+        self._hooks: dict[Hook, Source] = {}  # the latest last
         self._lock = threading.RLock()
         self._in_place = False
 
-    def install(self, kind: type[_H], allocator: Allocator, verify: Callable[[_H], object]) -> _H:
+    def install(self, kind: type[_H], allocator: Source, verify: Callable[[_H], object]) -> _H:
         hook = kind(allocator, self._remove)
         with self._lock:
             self._select(allocator)
-            self._hooks.append(hook)
+            self._hooks[hook] = allocator
             try:
                 outside_budgets(verify, hook)
             except BaseException:
@@ -176,12 +181,12 @@ class Switch:
 
     def latest(self) -> Hook | None:
         with self._lock:
-            return self._hooks[-1] if self._hooks else None
+            return next(reversed(self._hooks), None)
 
     def _remove(self, hook: Hook) -> None:
         with self._lock:
             if hook not in self._hooks:  # another thread has just uninstalled it
                 return
-            others = [other for other in self._hooks if other is not hook]
-            self._select(others[-1].allocator if others else None)
+            others = {other: source for other, source in self._hooks.items() if other is not hook}
+            self._select(next(reversed(others.values()), None))
             self._hooks = others

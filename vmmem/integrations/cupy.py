@@ -5,17 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from vmmem.allocators import Allocator
-from vmmem.devices import CUDA, PINNED, DeviceLike, cuda
+from vmmem.devices import CUDA, PINNED, Device, DeviceLike
 from vmmem.errors import InvalidValueError, OutOfMemoryError
 from vmmem.integrations import _hooks
-from vmmem.manager import choose_allocator
+from vmmem.manager import default_for
 from vmmem.storage.storage import Storage
 
 __all__ = ["install"]
 
 cupy = _hooks.import_host("cupy")
 
+_ALIGNMENT = 512  # as in CuPy's own pool, on which its users' kernels may rely
+
 _own_device_allocator: list[object] = []
+
+
+def _allocator_for(device: Device, source: _hooks.Source) -> Allocator:
+    if isinstance(source, Allocator) and source.device == device:
+        return source
+    return default_for(device)
 
 
 def _storage(allocator: Allocator, nbytes: int) -> Storage:
@@ -23,22 +31,20 @@ def _storage(allocator: Allocator, nbytes: int) -> Storage:
     # Pinned memory needs no stream: CuPy keeps it alive until its own copies have finished.
     stream = cupy.cuda.get_current_stream() if allocator.device.type == CUDA else None
     try:
-        return allocator.storage(nbytes, stream=stream)
+        return allocator.storage(nbytes, _ALIGNMENT, stream=stream)
     except OutOfMemoryError as error:
         reserved, limit = allocator.stats().reserved_bytes, int(allocator.limit or 0)
         raise cupy.cuda.memory.OutOfMemoryError(nbytes, reserved, limit) from error
 
 
-def _select_for_devices(allocator: Allocator | None) -> None:
-    if allocator is None:
+def _select_for_devices(source: _hooks.Source | None) -> None:
+    if source is None:
         cupy.cuda.set_allocator(_own_device_allocator.pop())
         return
-    served = allocator.device.id
 
     def allocate(nbytes: int) -> Any:
         device_id = cupy.cuda.runtime.getDevice()
-        source = allocator if device_id == served else choose_allocator(cuda(device_id), None)
-        storage = _storage(source, nbytes)
+        storage = _storage(_allocator_for(Device(CUDA, device_id), source), nbytes)
         memory = cupy.cuda.UnownedMemory(storage.data_ptr, nbytes, storage, device_id)
         return cupy.cuda.MemoryPointer(memory, 0)
 
@@ -52,13 +58,16 @@ class _PinnedMemory:
         self.storage, self.ptr, self.size = storage, storage.data_ptr, storage.nbytes
 
 
-def _select_for_pinned(allocator: Allocator | None) -> None:
-    if allocator is None:  # CuPy has no call that returns its earlier pinned allocator
+def _select_for_pinned(source: _hooks.Source | None) -> None:
+    if source is None:  # CuPy has no call that returns its earlier pinned allocator
         cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
         return
-    cupy.cuda.set_pinned_memory_allocator(
-        lambda nbytes: cupy.cuda.PinnedMemoryPointer(_PinnedMemory(_storage(allocator, nbytes)), 0)
-    )
+
+    def allocate(nbytes: int) -> Any:
+        storage = _storage(_allocator_for(Device(PINNED), source), nbytes)
+        return cupy.cuda.PinnedMemoryPointer(_PinnedMemory(storage), 0)
+
+    cupy.cuda.set_pinned_memory_allocator(allocate)
 
 
 def _verify(hook: _hooks.Hook) -> None:
@@ -78,10 +87,13 @@ def install(allocator: Allocator | None = None, *, device: DeviceLike | None = N
     """Take CuPy's device memory from vmmem or, for the device ``"pinned"``, its pinned memory.
 
     ``allocator`` defaults to that of ``device``, which defaults to ``cuda:0``. The other CUDA
-    devices get their default allocators.
+    devices get their default allocators. A default allocator opens its device only when CuPy first
+    allocates there.
     """
     _hooks.require_version("CuPy", cupy.__version__, "14", "15")
-    chosen = choose_allocator(device or (None if allocator else "cuda"), allocator)
+    chosen = _hooks.choose_lazily(device or (None if allocator else "cuda"), allocator)
     if chosen.device.type not in _switches:
         raise InvalidValueError(f"device must be CUDA or pinned, got {chosen.device}")
-    return _switches[chosen.device.type].install(_hooks.Hook, chosen, _verify)
+    # A probe would open the device.
+    verify = _verify if isinstance(chosen, Allocator) else lambda _hook: None
+    return _switches[chosen.device.type].install(_hooks.Hook, chosen, verify)

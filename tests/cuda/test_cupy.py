@@ -1,0 +1,123 @@
+"""CuPy's hooks."""
+
+import contextlib
+import importlib
+
+import pytest
+import simulator
+import witness
+from support import MIB, run_python
+
+import vmmem
+
+pytestmark = pytest.mark.peers
+
+
+def as_array(ptr, nbytes):
+    return vmmem.Storage.from_pointer(ptr, nbytes, "cuda:0").alloc_ndarray(0, nbytes, "uint8")
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    """The real CuPy, with its calls into the CUDA runtime replaced: that needs a real driver."""
+    cupy = importlib.import_module("cupy")
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
+    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
+    return cupy
+
+
+@pytest.mark.sim
+def test_device_memory(cupy, gpu_pool, streams, monkeypatch, manager):
+    own, gpu_pool.limit = cupy.cuda.get_allocator(), 8 * MIB
+    with vmmem.integrations.cupy.install(gpu_pool):
+        array, nothing = cupy.empty(1000, "float32"), cupy.cuda.alloc(0)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="8,388,608"):
+            cupy.cuda.alloc(9 * MIB)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: streams[0])
+        on_a_stream = cupy.cuda.alloc(100)
+        monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+        monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
+        elsewhere = cupy.cuda.alloc(100)
+    assert cupy.cuda.get_allocator() == own
+    assert gpu_pool.owns(array.data.ptr)
+    assert gpu_pool.stats().live_bytes == 4100
+    assert elsewhere.device_id == 1
+    assert manager.get_allocator("cuda:1").owns(elsewhere.ptr)
+    witness.queue_fill(as_array(on_a_stream.ptr, 100), 1, streams[0])
+    busy = on_a_stream.ptr
+    del array, nothing, on_a_stream
+    assert gpu_pool.stats().live_blocks == 0
+    assert gpu_pool.empty(100, "uint8", stream=streams[1]).data_ptr != busy
+
+
+@pytest.mark.sim
+def test_pinned_memory(cupy):
+    pool = vmmem.PooledAllocator("pinned")
+    with vmmem.integrations.cupy.install(pool):
+        memory = cupy.cuda.alloc_pinned_memory(100)
+    memoryview(memory).cast("B")[:] = bytes(100)
+    assert pool.stats().live_bytes == 100
+    del memory
+    assert pool.stats().live_bytes == 0
+    with pytest.raises(ValueError, match="CUDA or pinned"):
+        vmmem.integrations.cupy.install(device="cpu")
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("kind", [vmmem.PooledAllocator, vmmem.NaiveAllocator])
+@pytest.mark.parametrize("device", ["cuda:0", "pinned"])
+def test_blocks_are_aligned_as_in_cupy_s_own_pool(cupy, kind, device):
+    allocate = cupy.cuda.alloc_pinned_memory if device == "pinned" else cupy.cuda.alloc
+    with vmmem.integrations.cupy.install(kind(device)):
+        blocks = [allocate(nbytes) for nbytes in (1, 1, 256, 257, 700, 70_000, 3 * MIB + 1, 1)]
+    assert {block.ptr % 512 for block in blocks} == {0}
+
+
+@pytest.mark.sim
+def test_a_hook_on_the_default_follows_it_and_nests(cupy, gpu_pool, manager):
+    usual, install = manager.get_or_create_allocator("cuda:0"), vmmem.integrations.cupy.install
+    with install() as outer:
+        with install(gpu_pool):
+            inside = cupy.cuda.alloc(1)
+        outside = cupy.cuda.alloc(1)
+        assert (gpu_pool.owns(inside.ptr), usual.owns(outside.ptr)) == (True, True)
+        manager.set_default_allocator(gpu_pool)
+        later, served_by = cupy.cuda.alloc(1), outer.allocator
+        manager.set_default_allocator(usual)
+    assert (gpu_pool.owns(later.ptr), served_by) == (True, gpu_pool)
+    with pytest.raises(vmmem.DeviceError, match="cuda:9"):
+        install(device="cuda:9")
+
+
+@pytest.mark.sim
+def test_only_devices_in_use_are_opened():
+    run_python("""
+        import cupy, pytest, simulator
+        cupy.cuda.get_current_stream = lambda: cupy.cuda.Stream.null
+        cupy.cuda.runtime.getDevice = lambda: 1
+        with simulator.counting_calls() as calls:
+            for device in None, "cuda", "pinned":
+                repr(vmmem.integrations.cupy.install(device=device))
+        assert not calls
+        with simulator.counting_calls() as calls:
+            memory = cupy.cuda.alloc(100)
+        assert calls["cuDevicePrimaryCtxRetain"] == 1
+        assert vmmem.MemoryManager().get_allocator("cuda:1").owns(memory.ptr)
+    """)
+
+
+@pytest.mark.skipif(not simulator.ON_GPU, reason="needs a GPU (make test-gpu)")
+def test_computing():
+    run_python("""
+        import cupy, pytest
+        pool = vmmem.PooledAllocator("cuda:0", limit=128 * MIB)
+        pinned = vmmem.PooledAllocator("pinned")
+        values, install = np.arange(MIB), vmmem.integrations.cupy.install
+        with install(pool), install(pinned), cupy.cuda.Stream(non_blocking=True):
+            x = cupy.asarray(values)
+            with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+                cupy.empty(GIB)
+            assert pool.owns(x.data.ptr) and (x.copy().get() == values).all()
+        assert pinned.stats().allocs > 1
+    """)
