@@ -7,7 +7,6 @@ import enum
 import numbers
 import operator
 import sys
-from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, Self, SupportsIndex, cast
 
@@ -18,12 +17,11 @@ from vmmem.devices import DeviceLike, as_device
 from vmmem.dtypes import DataType, DTypeLike
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import NO_DECAY, SUMMARY_BYTES, UNLIMITED, CStats, lib
+from vmmem.native.binding import NO_DECAY, SUMMARY_BYTES, UNLIMITED, ZERO, CStats, lib
 from vmmem.sizes import parse_size
 from vmmem.streams import BlockStreams, resolve_stream
 
 if TYPE_CHECKING:
-    from vmmem.storage.ndarray import NDArray
     from vmmem.storage.storage import Storage
 
 
@@ -143,19 +141,6 @@ class Allocator(_ext.AllocatorBase):
         buffer._take_block_of = self.storage(nbytes, alignment, type_hint, zero=zero, stream=stream)
         return buffer
 
-    def empty(
-        self,
-        shape: SupportsIndex | Sequence[SupportsIndex],
-        dtype: DTypeLike = "float32",
-        *,
-        alignment: SupportsIndex = 64,
-        zero: bool = False,
-        stream: object = None,
-    ) -> NDArray:
-        """Allocate an array, as :func:`empty` or :func:`zeros` does."""
-        make = _ext.zeros if zero else _ext.empty
-        return make(shape, dtype, allocator=self, alignment=alignment, stream=stream)
-
     def storage(
         self,
         nbytes: SupportsIndex,
@@ -174,8 +159,9 @@ class Allocator(_ext.AllocatorBase):
         if stream is not None:
             resolved = resolve_stream(stream, self.device)
             handle, streams = resolved.handle, BlockStreams(resolved)
+        flags = ZERO if zero else 0
         origin = debugging.describe_caller() if debugging.ENABLED else b""
-        return _ext.allocate_storage(self, size, alignment, zero, handle, streams, origin)
+        return _ext.allocate_storage(self, size, alignment, flags, handle, streams, origin)
 
     @property
     def limit(self) -> int | Literal["auto"] | None:

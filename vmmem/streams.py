@@ -17,40 +17,30 @@ LEGACY, PER_THREAD = 1, 2
 _live_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
-class Stream:
+class Stream(_ext.StreamBase):
     """A new CUDA stream, which does not synchronise with the legacy default stream.
 
     It is destroyed with its last reference; arrays that use it hold one. Any ``stream`` argument
     also takes an object with ``__cuda_stream__``, a ``CUstream`` or an integer handle.
     """
 
-    __slots__ = ("__weakref__", "_device", "_handle")
+    __slots__ = ("__weakref__",)
 
     def __init__(self, device: DeviceLike | int = 0) -> None:
-        if hasattr(self, "_handle"):
-            raise InvalidValueError(f"{self!r} is already initialised")
-        self._device = as_cuda_device(device)
-        # The library writes straight into the attribute, so that Ctrl-C cannot lose the handle.
-        self._handle = ctypes.c_void_p()
-        lib.vmmem_cuda_stream_create(self._device.id, self._handle)
+        self._create(as_cuda_device(device).id)
         _live_streams[self.handle] = self
-
-    def __del__(self, destroy: Any = lib.vmmem_cuda_stream_destroy) -> None:
-        if hasattr(self, "_handle") and (handle := self._handle.value):
-            self._handle.value = None
-            destroy(self._device.id, handle)
 
     @property
     def device(self) -> Device:
         """The stream's device."""
-        return self._device
+        return Device(CUDA, self._device_id)
 
     @property
     def handle(self) -> int:
         """The ``CUstream``, as an integer. It is valid while this object lives."""
-        if not (handle := self._handle.value):
-            raise InvalidValueError("the stream has been destroyed")
-        return handle
+        if not self._handle:
+            raise InvalidValueError("the stream was never initialised")
+        return self._handle
 
     def synchronize(self) -> None:
         """Wait for the work that is queued on the stream."""
@@ -66,7 +56,7 @@ class Stream:
         return 0, self.handle
 
     def __repr__(self) -> str:
-        return f"Stream(device='{self.device}', handle={self._handle.value or 0:#x})"
+        return f"Stream(device='{self.device}', handle={self._handle:#x})"
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(f"{self!r} cannot be copied or pickled")
@@ -109,6 +99,20 @@ def _handle_of(stream: Any) -> int:
     return _ext.as_size(stream, "stream")
 
 
+def _ask_device_id(handle: int) -> int:
+    found = ctypes.c_int()
+    lib.vmmem_cuda_stream_device(handle, found)
+    return found.value
+
+
+def device_id_of(stream: object) -> int | None:
+    """The device of a ``stream`` argument, or None for a default stream, which each device has."""
+    if isinstance(stream, Stream):
+        return stream.device.id
+    handle = 0 if stream is None else _handle_of(stream)
+    return _ask_device_id(handle) if handle > PER_THREAD else None
+
+
 def resolve_stream(stream: object, device: Device) -> StreamRef:
     """Check a ``stream`` argument for memory on a device. Any stream will do for pinned memory."""
     handle = 0 if stream is None else _handle_of(stream)
@@ -118,9 +122,7 @@ def resolve_stream(stream: object, device: Device) -> StreamRef:
     if isinstance(stream, Stream):
         device_id = stream.device.id
     elif device.type == PINNED or handle > PER_THREAD:
-        found = ctypes.c_int()
-        lib.vmmem_cuda_stream_device(handle, found)
-        device_id = found.value
+        device_id = _ask_device_id(handle)
     if device.type == CUDA and device_id != device.id:
         raise InvalidValueError(f"stream {stream!r} is of device cuda:{device_id}, not {device}")
     return StreamRef(device_id, handle or LEGACY, stream)
@@ -136,7 +138,9 @@ def with_owner(stream: StreamRef) -> StreamRef | None:
 
     That is so for the legacy stream, a stream object, and the handle of a live vmmem.Stream.
     """
-    if stream.handle == LEGACY or hasattr(stream.owner, "__cuda_stream__"):
+    only_wraps_a_handle = type(stream.owner).__name__ in ("CUstream", "ExternalStream")
+    is_object = hasattr(stream.owner, "__cuda_stream__") and not only_wraps_a_handle
+    if stream.handle == LEGACY or is_object:
         return stream
     ours = _live_streams.get(stream.handle)
     return None if ours is None else stream._replace(owner=ours)
@@ -152,9 +156,11 @@ class BlockStreams:
         self.borrowed = borrowed
         self.recorded: dict[tuple[int, int], StreamRef] = {}
 
-    def __call__(self, _ptr: int) -> None:
+    def __call__(self) -> None:
         # An allocator keeps a freed block pending until its streams have finished. Borrowed memory
         # has no allocator, so the wait is here, before the memory goes back to its owner.
-        for stream in self.recorded.copy().values() if self.borrowed else ():
+        if not self.borrowed:
+            return
+        for stream in filter(None, [self.allocation, *self.recorded.copy().values()]):
             with contextlib.suppress(DeviceError):  # as in a forked child, where nothing runs
                 stream.from_any_thread().synchronize()

@@ -158,32 +158,112 @@ def test_pinned_memory_is_exported_as_host_memory_once_it_is_ready(streams):
     host = vmmem.array(VALUES, device="cuda").copyto("pinned", stream=streams[0])
     shared = np.from_dlpack(host)
     np.testing.assert_array_equal(shared, VALUES)
-    assert (shared.ctypes.data, host.__dlpack_device__()) == (host.data_ptr, (3, 0))
+    assert (shared.ctypes.data, host.__dlpack_device__()) == (host.data_ptr, (1, 0))
     assert vmmem.from_dlpack(host.__dlpack__()).device == vmmem.cpu()
     assert vmmem.from_dlpack(host.__dlpack__(dl_device=(3, 0))).device == vmmem.pinned()
 
 
+class Producer:
+    """Another library's array. It may call its memory managed."""
+
+    def __init__(self, array, place=(2, 0)):
+        self.array, self.place, self.asked = array, place, []
+
+    def __dlpack__(self, stream=None, **_options):
+        self.asked.append(stream)
+        capsule = self.array.__dlpack__(stream=stream, max_version=(1, 0))
+        contents(capsule).device_type, contents(capsule).device_id = self.place
+        return capsule
+
+    def __dlpack_device__(self):
+        return self.place
+
+
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_an_import_names_its_stream_and_is_kept_until_its_copies_end(gpu_pool, streams, own_stream):
-    class Producer:
-        def __dlpack__(self, stream, max_version=None):
-            asked.append(stream)
-            return self.x.__dlpack__(stream=stream, max_version=max_version)
-
-        def __dlpack_device__(self):
-            return 2, 0
-
-    asked, producer, stream = [], Producer(), vmmem.Stream() if own_stream else None
-    producer.x = gpu_pool.empty(8, "uint8", stream=streams[0])
-    queue_fill(producer.x, 5, streams[0])
+    stream = vmmem.Stream() if own_stream else None
+    producer = Producer(gpu_pool.empty(8, "uint8", stream=streams[0]))
+    queue_fill(producer.array, 5, streams[0])
     imported = vmmem.from_dlpack(producer, stream=stream)
-    assert asked == [stream.handle if own_stream else 1]
+    assert producer.asked == [stream.handle if own_stream else 1]
     assert imported.in_same_stream(stream)
     host = imported.copyto("pinned", stream=streams[1])
     del producer, imported
     queue_fill(gpu_pool.empty(8, "uint8", stream=streams[0]), 6, streams[0])
     streams[0].synchronize()
     assert host.numpy().tolist() == [5] * 8
+
+
+SOURCES = {
+    "array": lambda x: x,
+    "capsule": lambda x: x.__dlpack__(stream=-1),
+    "producer": lambda x: Producer(x),
+    "managed": lambda x: Producer(x, (13, 0)),
+    "borrowed": lambda x: vmmem.from_dlpack(x.__dlpack__(stream=-1), stream=-1),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("spelling", ["object", "handle", "bare", "legacy", "per-thread"])
+def test_an_import_goes_back_only_after_the_work_on_its_stream(gpu_pool, streams, source, spelling):
+    own, user = streams
+    bare = witness.new_bare_stream()
+    stream = {"object": user, "handle": user.handle, "bare": int(bare), "per-thread": 2}.get(
+        spelling
+    )
+    imported = vmmem.from_dlpack(SOURCES[source](gpu_pool.empty(64, stream=own)), stream=stream)
+    queue_fill(imported, 7, stream)
+    del imported
+    ok(driver.cuStreamDestroy(bare))
+    zeros = gpu_pool.empty(64, zero=True, stream=own)
+    own.synchronize()
+    witness.synchronize()
+    assert not zeros.numpy().any()
+
+
+def test_a_bare_handle_need_only_outlive_the_import(gpu_pool):
+    x, bare = vmmem.array(VALUES, allocator=gpu_pool), witness.new_bare_stream()
+    row = vmmem.from_dlpack(x.view(6, offset=24), stream=bare)
+    assert (row.data_ptr, row.offset) == (x.data_ptr + 24, 24)
+    queue_fill(row, 0, bare)
+    del row
+    ok(driver.cuStreamDestroy(bare))
+    assert x.numpy()[:, 0].tolist() == [0, 0, 12, 18]
+
+
+@pytest.mark.sim
+def test_an_import_with_no_ordering_makes_no_driver_call(gpu_pool):
+    x = gpu_pool.empty(4)
+    with simulator.counting_calls() as calls:
+        vmmem.from_dlpack(Producer(x), stream=-1)
+    assert not calls
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_managed_memory_is_ordered_and_readable(gpu_pool, streams, named):
+    stream = streams[1] if named else None
+    producer = Producer(gpu_pool.empty(8, "uint8", stream=streams[0]), (13, 0))
+    queue_fill(producer.array, 5, streams[0])
+    imported = vmmem.from_dlpack(producer, stream=stream)
+    assert (imported.device, producer.asked) == (vmmem.cuda(0), [stream and stream.handle])
+    assert imported.numpy().tolist() == vmmem.array(producer).numpy().tolist() == [5] * 8
+    imported.copyfrom(np.arange(8, dtype=np.uint8))
+    assert producer.array.numpy().tolist() == list(range(8))
+
+
+def test_managed_memory_counts_as_that_of_its_stream_s_device(two_devices):
+    stream = vmmem.Stream(1)
+    producer = Producer(vmmem.array(VALUES, device="cuda:1"), (13, 0))
+    imported = vmmem.from_dlpack(producer, stream=stream)
+    assert (imported.device, imported.stream) == (vmmem.cuda(1), stream)
+    np.testing.assert_array_equal(imported.numpy(), VALUES)
+
+
+def test_managed_memory_that_numpy_holds():
+    host = vmmem.array(VALUES, device="pinned")  # both sides can use it, as they can managed memory
+    held = np.from_dlpack(Producer(host, (13, 0)))
+    assert held.__dlpack_device__() == (13, 0)
+    np.testing.assert_array_equal(vmmem.from_dlpack(held).numpy(), VALUES)
 
 
 def test_cuda_array_interface(gpu_pool, streams):

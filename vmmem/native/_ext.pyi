@@ -19,7 +19,23 @@ class AllocatorBase:
     def handle(self) -> int: ...
     @property
     def device(self) -> Device: ...
+    def empty(
+        self,
+        shape: _Shape,
+        dtype: DTypeLike = "float32",
+        *,
+        alignment: SupportsIndex = 64,
+        zero: bool = False,
+        stream: object = None,
+    ) -> NDArray: ...
     def free(self, buffer: Buffer) -> None: ...
+
+class StreamBase:
+    @property
+    def _handle(self) -> int: ...
+    @property
+    def _device_id(self) -> int: ...
+    def _create(self, device_id: int, /) -> None: ...
 
 class BufferBase:
     _take_block_of: Storage  # write-only
@@ -102,7 +118,7 @@ def allocate_storage(
     allocator: Allocator,
     nbytes: int,
     alignment: int,
-    zero: bool,
+    flags: int,
     stream: int,
     streams: BlockStreams | None,
     origin: bytes,

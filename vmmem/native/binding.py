@@ -17,6 +17,7 @@ UNLIMITED = 2**64 - 1
 NO_DECAY = -1.0
 SUMMARY_BYTES = 1280
 DEFAULT_TYPE = 0
+ZERO, TRANSIENT_STREAM = 0x1, 0x200
 
 
 class CDevice(ctypes.Structure):

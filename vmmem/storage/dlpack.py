@@ -10,13 +10,21 @@ from vmmem.dtypes import DataType, from_code
 from vmmem.errors import ExchangeError, InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import ordering
-from vmmem.streams import BlockStreams, StreamRef, refuse_stream, resolve_stream, with_owner
+from vmmem.streams import (
+    BlockStreams,
+    StreamRef,
+    device_id_of,
+    refuse_stream,
+    resolve_stream,
+    with_owner,
+)
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
 
 _VERSION = (1, 3)
 _SIZE_END = 2**63
+_CUDA_MANAGED = 13
 
 # PyTorch's methods that test for a lazy operation, and that apply it.
 _LAZY_OPERATIONS = {"is_neg": "resolve_neg", "is_conj": "resolve_conj"}
@@ -33,10 +41,15 @@ def _accepts_versioned(max_version: Any) -> bool:
         raise InvalidTypeError(f"max_version must be (major, minor), got {max_version!r}") from None
 
 
+def exported_device(array: NDArray) -> Device:
+    """The device that a consumer is told of, unless it asks for another. Few accept pinned."""
+    return cpu() if array.device.type == PINNED else array.device
+
+
 def _destination(array: NDArray, dl_device: object) -> Device:
     source = array.device
     if dl_device is None:
-        return cpu() if source.type == PINNED else source  # few consumers accept pinned memory
+        return exported_device(array)
     if dl_device == source or (dl_device == cpu() and source.type in (CUDA, PINNED)):
         return as_device(dl_device)
     raise ExchangeError(f"cannot export {array!r} to dl_device {dl_device!r}")
@@ -103,17 +116,26 @@ def lazy_operations(tensor: object) -> list[str]:
     ]
 
 
+def _device_for_managed(device_id: int, stream: object) -> Device:
+    """Any device can use managed memory, so it counts as that of the stream that is to use it."""
+    unordered = isinstance(stream, int) and stream == -1
+    owner = None if unordered else device_id_of(stream)
+    return Device(CUDA, device_id if owner is None else owner)
+
+
 def _request_capsule(producer: Any, stream: object) -> object:
     for resolve in lazy_operations(producer):
         raise ExchangeError(
             "cannot share a tensor that is lazily negated or conjugated, because its memory holds "
             f"other values; call its {resolve}() first, or copy it with vmmem.array"
         )
-    device = (
-        Device(*producer.__dlpack_device__()) if hasattr(producer, "__dlpack_device__") else cpu()
-    )
+    place = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else cpu()
+    is_managed = place[0] == _CUDA_MANAGED
+    device = _device_for_managed(place[1], stream) if is_managed else Device(*place)
     consumer = _consumer_stream(stream, device)
-    arguments = {"stream": consumer.handle if consumer else stream} if device.type == CUDA else {}
+    # Naming no stream means the legacy one too. NumPy can hold managed memory, and refuses any.
+    names_stream = device.type == CUDA and not (is_managed and stream is None)
+    arguments = {"stream": consumer.handle if consumer else stream} if names_stream else {}
     try:
         return producer.__dlpack__(max_version=_VERSION, **arguments)
     except TypeError:
@@ -152,26 +174,41 @@ def _byte_bounds(
     return lowest * bits // 8, ((highest + 1) * bits + 7) // 8
 
 
-def _import_device(pair: tuple[int, int]) -> Device:
+def _import_device(pair: tuple[int, int], stream: object) -> Device:
+    device = _device_for_managed(pair[1], stream) if pair[0] == _CUDA_MANAGED else Device(*pair)
     try:
-        return as_device((pair[0], 0) if is_host(Device(*pair)) else pair)
+        return as_device((device.type, 0) if is_host(device) else device)
     except InvalidValueError as cause:
         raise ExchangeError(f"the DLPack tensor has an unknown device {pair}") from cause
+
+
+def _share(array: NDArray, consumer: StreamRef | None) -> NDArray:
+    _order_consumer(array, consumer)
+    storage = array.storage
+    if consumer is not None and with_owner(consumer) is None:
+        # A bare handle need only outlive the new array, so that alone may remember it.
+        storage = _ext.borrow(
+            storage.data_ptr, storage.nbytes, storage.device, storage.readonly, storage, None
+        )
+        storage._keep_streams(BlockStreams(consumer, borrowed=True))
+    return _ext.strided_view(storage, array.offset, array.shape, array.strides, array.dtype)
 
 
 def from_dlpack(obj: object, *, stream: object = None) -> NDArray:
     """Share the memory of an object that has ``__dlpack__``, or of a DLPack capsule.
 
     Strides and the read-only flag are kept. A capsule that is refused is left unconsumed.
-    CUDA memory is made ready for work on ``stream``, by default the legacy one.
+
+    CUDA memory, managed or not, is made ready for work on ``stream``, by default the legacy one.
+    Its owner gets it back only when that work has finished, so dropping the array may wait.
+    ``stream=-1`` leaves both to you.
     """
     if is_ndarray(obj):
-        _order_consumer(obj, _consumer_stream(stream, obj.device))
-        return _ext.strided_view(obj.storage, obj.offset, obj.shape, obj.strides, obj.dtype)
+        return _share(obj, _consumer_stream(stream, obj.device))
     capsule = _request_capsule(obj, stream) if hasattr(obj, "__dlpack__") else obj
     data, byte_offset, place, code, shape, strides, padded = _ext.inspect_capsule(capsule)
 
-    device, dtype = _import_device(place), from_code(*code)
+    device, dtype = _import_device(place, stream), from_code(*code)
     if padded and dtype.bits < 8:
         raise ExchangeError(f"the DLPack tensor pads each {dtype} to a byte; only packed is known")
     strides = _normal_strides(shape, strides)

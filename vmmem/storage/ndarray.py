@@ -102,7 +102,8 @@ class NDArray(_ext.NDArrayBase):
         return dlpack.export(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device.type, self.device.id
+        device = dlpack.exported_device(self)
+        return device.type, device.id
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return pickling.reduce(self, int(protocol))

@@ -11,6 +11,7 @@ from vmmem.native import _ext
 from vmmem.numpy_rule import huge_page_switch
 from vmmem.storage.ndarray import NDArray
 from vmmem.storage.storage import Storage
+from vmmem.streams import BlockStreams, Stream, StreamRef
 
 # Maps each spelling of a dtype that has been used so far to the extension's description of it.
 _elements: dict[object, object] = {}
@@ -36,6 +37,10 @@ def _allocate_storage(
     return allocator.storage(nbytes, alignment, zero=bool(zero), stream=stream)
 
 
+def _streams_of_block(stream: Stream) -> BlockStreams:
+    return BlockStreams(StreamRef(stream.device.id, stream.handle, stream))
+
+
 def connect() -> None:
     _ext.configure(
         naive_class=NaiveAllocator,
@@ -44,6 +49,7 @@ def connect() -> None:
         storage_class=Storage,
         array_class=NDArray,
         device_class=Device,
+        stream_class=Stream,
         value_error=errors.InvalidValueError,
         type_error=errors.InvalidTypeError,
         buffer_error=errors.ExchangeError,
@@ -56,5 +62,6 @@ def connect() -> None:
         get_overrides=manager.overrides.get,
         choose_allocator=manager.choose_allocator,
         allocate_storage=_allocate_storage,
+        streams_of_block=_streams_of_block,
         huge_page_switch=huge_page_switch,
     )

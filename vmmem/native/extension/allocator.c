@@ -115,8 +115,8 @@ static void remove_from_table(Allocator *allocator) {
     PyErr_Restore(type, value, traceback);
 }
 
-static void unref_handle(vmmem_allocator *handle, bool release_gil) {
-    struct cleanup cleanup = cleanup_begin(release_gil);
+static void unref_handle(vmmem_allocator *handle) {
+    struct cleanup cleanup = cleanup_begin(true);
     vmmem_allocator_unref(handle);
     cleanup_end(cleanup);
 }
@@ -131,7 +131,7 @@ static PyObject *end_with_allocator(struct library_call *call, vmmem_status stat
         allocator = (Allocator *)PyType_GenericAlloc((PyTypeObject *)class, 0);
     }
     if (!allocator) {
-        unref_handle(status == VMMEM_OK ? handle : NULL, true);
+        unref_handle(status == VMMEM_OK ? handle : NULL);
         return NULL;
     }
     allocator->handle = handle;
@@ -181,7 +181,7 @@ static void allocator_dealloc(Allocator *allocator) {
     if (allocator->key)
         remove_from_table(allocator);
     Py_XDECREF(allocator->key);
-    unref_handle(allocator->handle, allocator->may_wait);
+    unref_handle(allocator->handle);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(allocator);
     Py_DECREF(type);
 }
@@ -203,6 +203,9 @@ static PyMemberDef members[] = {
 };
 
 static PyMethodDef methods[] = {
+    {"empty", AS_METHOD(allocator_empty), METH_FASTCALL | METH_KEYWORDS,
+     "empty($self, shape, dtype='float32', *, alignment=64, zero=False, stream=None)\n--\n\n"
+     "Allocate an array, as :func:`empty` or :func:`zeros` does."},
     {"free", AS_METHOD(allocator_free_buffer), METH_FASTCALL | METH_KEYWORDS,
      "free($self, buffer)\n--\n\nFree a block from :meth:`alloc`."},
     {0},

@@ -136,7 +136,7 @@ PyObject *py_register_backend(PyObject *Py_UNUSED(module), PyObject *args) {
         !backend_table(description, &table))
         return NULL;
     struct library_call call;
-    call_begin(&call, false);
+    call_begin(&call, true);
     vmmem_status status = vmmem_register_backend(device_type, &table);
     return call_end(&call, status) ? Py_NewRef(Py_None) : NULL;
 }

@@ -72,9 +72,11 @@ PyObject *allocator_free_buffer(Allocator *allocator, PyObject *const *args, Py_
         return NULL;
     struct library_call call;
     call_begin(&call, true);
-    bool succeeded = call_end(&call, vmmem_free(allocator->handle, buffer->data));
-    Py_CLEAR(buffer->streams);
-    return succeeded ? Py_NewRef(Py_None) : NULL;
+    vmmem_status status = vmmem_free(allocator->handle, buffer->data);
+    if (buffer->streams)
+        drop_streams_after_free(buffer->streams, vmmem_allocator_get_device(allocator->handle));
+    buffer->streams = NULL;
+    return call_end(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* This is Storage.__new__. */

@@ -1,5 +1,7 @@
 #include "extension.h"
 
+#include <dlfcn.h>
+
 THREAD_LOCAL struct library_call *current_call;
 
 /* Clears the exception that is set, and returns it with its traceback. */
@@ -64,6 +66,23 @@ PyObject *py_call_library(PyObject *Py_UNUSED(module), PyObject *args) {
         Py_CLEAR(result);
     Py_DECREF(arguments);
     return result;
+}
+
+/* ---- Whether the GIL is held ---- */
+
+/* The stable ABI can only take the GIL, and cannot ask about it. Every Python has this function,
+ * under one of two names. Before 3.12 it gives the state of whichever thread holds the GIL. */
+static PyThreadState *(*running_thread_state)(void);
+
+void find_thread_state_function(void) {
+    running_thread_state = dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked");
+    if (!running_thread_state)
+        running_thread_state = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
+}
+
+bool thread_holds_gil(void) {
+    PyThreadState *ours = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
+    return ours && running_thread_state && running_thread_state() == ours;
 }
 
 /* ---- Interrupts that no call is waiting for ---- */

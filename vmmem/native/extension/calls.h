@@ -70,6 +70,12 @@ static inline void cleanup_end(struct cleanup cleanup) {
         PyEval_RestoreThread(cleanup.thread);
 }
 
+/* For code that another library calls, with or without the GIL. */
+bool thread_holds_gil(void);
+
+/* Prepares for thread_holds_gil. */
+void find_thread_state_function(void);
+
 /* A callback may come on any thread, with or without the GIL, and while an exception is set. */
 struct callback {
     struct library_call *call; /* that it serves, or NULL */

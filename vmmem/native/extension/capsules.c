@@ -30,7 +30,8 @@ struct export {
 };
 
 static void end_export(struct export *export) {
-    struct cleanup cleanup = cleanup_begin(false);
+    bool may_wait = vmmem_block_device(export->block).type != VMMEM_CPU;
+    struct cleanup cleanup = cleanup_begin(may_wait && thread_holds_gil());
     vmmem_block_unref(export->block);
     cleanup_end(cleanup);
     free(export);

@@ -1,9 +1,12 @@
-/* The base types of Allocator, Buffer, Storage and NDArray. The package subclasses them, and passes
- * the extension whatever else it needs through `configure`.
+/* The base types of Allocator, Buffer, Storage, NDArray and Stream. The package subclasses them,
+ * and passes the extension whatever else it needs through `configure`.
  *
  * Code belongs here if it must be fast, if it must run without Python, or if it acquires a block or
  * an allocator. Ctrl-C can strike between any two steps of Python code, so whatever is acquired
- * must have its owning object before the C call returns. */
+ * must have its owning object before the C call returns.
+ *
+ * No call that takes a device allocator's lock is made with the GIL held. The lock's holder may be
+ * in cuMemUnmap, which may wait for a host function, which may be Python code. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -44,6 +47,12 @@ typedef struct {
     PyObject *weak_references;
 } Allocator;
 
+typedef struct {
+    PyObject_HEAD
+    void *handle; /* NULL until Stream.__init__ has run, and then never changed */
+    int device_id;
+} Stream;
+
 /* The arguments of Storage.from_pointer. They belong to the block, because an export can keep the
  * block after the Storage has gone. */
 struct borrowed {
@@ -77,6 +86,7 @@ typedef struct {
      * of the next two is set: until there is a storage, the array frees `data` to its allocator. */
     Storage *storage;
     Allocator *allocator;
+    Stream *stream; /* the allocation's, if one was named, until there is a storage to keep it */
     char *data;
     size_t nbytes;
     int ndim;
@@ -88,17 +98,17 @@ typedef struct {
 /* What the extension needs from the Python package; see vmmem/storage/wiring.py. */
 extern struct package {
     PyObject *naive_class, *pooled_class, *buffer_class, *storage_class, *array_class;
-    PyObject *device_class;
+    PyObject *device_class, *stream_class;
     PyObject *value_error, *type_error, *buffer_error, *error_for_status;
     PyObject *elements, *find_element, *default_dtype;
     PyObject *allocator_objects, *defaults, *get_overrides, *choose_allocator;
-    PyObject *allocate_storage;
+    PyObject *allocate_storage, *streams_of_block;
     PyObject *huge_page_switch;
 } package;
 
 extern bool debug_mode;
-extern PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type;
-extern PyType_Spec allocator_spec, buffer_spec, storage_spec, array_spec;
+extern PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
+extern PyType_Spec allocator_spec, buffer_spec, storage_spec, array_spec, stream_spec;
 
 /* The array must be locked for these three, unless no other thread can see it yet. */
 
@@ -161,11 +171,18 @@ PyObject *py_storage_from_buffer(PyObject *module, PyObject *const *args, Py_ssi
 /* A Storage with no block yet. */
 Storage *storage_new(void);
 
-/* Gives a new Storage a live block of an allocator. It raises nothing, and runs no Python code. */
+/* Gives a new Storage a live block of an allocator. It raises nothing, but may release the GIL. */
 vmmem_status storage_adopt(Storage *storage, Allocator *allocator, void *ptr);
+
+/* Undoes storage_adopt, and leaves the block live. */
+void storage_disown(Storage *storage);
 
 /* Keeps a BlockStreams for as long as the block lives. The storage must be new or locked. */
 void storage_set_streams(Storage *storage, PyObject *streams);
+
+/* Drops a reference to the BlockStreams of a block that vmmem_free has just taken. It needs no GIL.
+ */
+void drop_streams_after_free(PyObject *streams, vmmem_device device);
 
 /* Counts one more view, and takes a reference for it. Raises if the storage was detached. */
 bool storage_add_view(Storage *storage);
@@ -177,12 +194,26 @@ bool storage_detach(Storage *storage, void **data, size_t *nbytes, PyObject **st
 PyObject *py_allocate_storage(PyObject *module, PyObject *args);
 PyObject *py_borrow(PyObject *module, PyObject *args);
 
+/* ---- empty.c ---- */
+
+PyObject *allocator_empty(Allocator *allocator, PyObject *const *args, Py_ssize_t nargs,
+                          PyObject *keywords);
+
+PyObject *py_empty(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords);
+PyObject *py_zeros(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords);
+
 /* ---- ndarray.c ---- */
 
 struct span {
     char *data;
     size_t nbytes;
 };
+
+/* An array with row-major strides and no memory. It is not yet known to the collector. */
+NDArray *array_new(const struct layout *layout);
+
+/* Makes a new array a view at `offset` from the start of `within`, or else of the storage. */
+bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset);
 
 /* A contiguous view at `offset` from the start of `within`, or of the storage if that is NULL. */
 PyObject *array_carve(Storage *storage, const struct span *within, PyObject *offset,
@@ -195,8 +226,6 @@ bool array_ensure_storage(NDArray *array);
 bool array_is_contiguous(const NDArray *array, bool row_major);
 PyObject *tuple_of_ints(const int64_t *values, int count);
 
-PyObject *py_empty(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords);
-PyObject *py_zeros(PyObject *module, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords);
 PyObject *py_strided_view(PyObject *module, PyObject *args);
 
 /* ---- backend.c ---- */

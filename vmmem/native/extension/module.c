@@ -4,7 +4,7 @@
 
 struct package package;
 bool debug_mode;
-PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type;
+PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
 
 static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args),
                               PyObject *keywords) {
@@ -22,7 +22,7 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
         SLOT(error_for_status), SLOT(elements),          SLOT(find_element),
         SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),
         SLOT(get_overrides),    SLOT(choose_allocator),  SLOT(allocate_storage),
-        SLOT(huge_page_switch),
+        SLOT(huge_page_switch), SLOT(stream_class),      SLOT(streams_of_block),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;
@@ -89,11 +89,13 @@ PyMODINIT_FUNC PyInit__ext(void) {
         .m_methods = functions,
     };
     debug_mode = vmmem_debug_enabled();
+    find_thread_state_function();
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_type(module, &allocator_spec, &allocator_type) &&
                     add_type(module, &buffer_spec, &buffer_type) &&
                     add_type(module, &storage_spec, &storage_type) &&
-                    add_type(module, &array_spec, &array_type)))
+                    add_type(module, &array_spec, &array_type) &&
+                    add_type(module, &stream_spec, &stream_type)))
         Py_CLEAR(module);
 #if FREE_THREADED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)

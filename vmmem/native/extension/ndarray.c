@@ -1,17 +1,14 @@
 /* The base of vmmem.NDArray: a typed, shaped view of a block. */
 #include "extension.h"
 
-/* Clearing this much takes long enough to let other threads run. */
-#define ZERO_WITHOUT_GIL (256 * 1024)
-
-/* An array with row-major strides and no memory. It is not yet known to the collector. */
-static NDArray *array_new(const struct layout *layout) {
+NDArray *array_new(const struct layout *layout) {
     ASSERT(layout->ndim >= 0 && layout->ndim <= MAX_DIMS);
     NDArray *array = PyObject_GC_New(NDArray, (PyTypeObject *)package.array_class);
     if (!array)
         return NULL;
     array->storage = NULL;
     array->allocator = NULL;
+    array->stream = NULL;
     array->weak_references = NULL;
     array->nbytes = layout->nbytes;
     array->element = layout->element;
@@ -50,7 +47,7 @@ static bool attach(NDArray *view, Storage *storage) {
     return true;
 }
 
-static bool place_view(NDArray *view, Storage *storage, const struct span *within, size_t offset) {
+bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset) {
     if (!attach(view, storage))
         return false;
     char *base = within ? within->data : vmmem_block_data(storage->block);
@@ -89,6 +86,7 @@ static void array_dealloc(NDArray *array) {
         struct cleanup cleanup = cleanup_begin(array->allocator->may_wait);
         vmmem_free(array->allocator->handle, array->data);
         cleanup_end(cleanup);
+        Py_XDECREF((PyObject *)array->stream);
         Py_DECREF(array->allocator);
     }
     if (array->shape != array->inline_dims)
@@ -97,110 +95,46 @@ static void array_dealloc(NDArray *array) {
     Py_DECREF(type);
 }
 
-bool array_ensure_storage(NDArray *array) {
-    bool has_storage;
-    LOCK(array);
-    has_storage = array->storage;
-    UNLOCK();
-    if (has_storage)
-        return true;
+/* Offers the array a new storage, since another thread or a finalizer may give it one first. */
+static bool offer_storage(NDArray *array, Allocator *allocator, PyObject *streams) {
     Storage *storage = storage_new();
     if (!storage)
         return false;
-    /* Meanwhile another thread, or a finalizer, may have given the array a storage. */
-    vmmem_status status = VMMEM_OK;
+    vmmem_status status =
+        storage_adopt(storage, allocator, __atomic_load_n(&array->data, __ATOMIC_RELAXED));
+    bool too_late;
     LOCK(array);
-    if (!array->storage &&
-        (status = storage_adopt(storage, array->allocator, array->data)) == VMMEM_OK) {
+    too_late = array->storage;
+    if (!too_late && status == VMMEM_OK) {
         storage->views = 1;
+        if (streams)
+            storage_set_streams(storage, streams);
         set_storage(array, (Storage *)Py_NewRef((PyObject *)storage));
-        Py_CLEAR(array->allocator); /* not the last reference: the storage has one */
+        Py_CLEAR(array->allocator); /* the caller has a reference to both */
+        Py_CLEAR(array->stream);
     }
     UNLOCK();
+    if (too_late && status == VMMEM_OK)
+        storage_disown(storage);
     Py_DECREF(storage);
-    return status == VMMEM_OK || raise_library_error();
+    return too_late || status == VMMEM_OK || raise_library_error();
 }
 
-/* ---- Allocating ---- */
-
-/* Python code resolves a stream argument, and finds the calling line for debug mode. */
-static bool give_memory_in_python(NDArray *array, Allocator *allocator, size_t alignment,
-                                  unsigned flags, PyObject *stream) {
-    PyObject *storage =
-        PyObject_CallFunction(package.allocate_storage, "OnnIO", allocator,
-                              (Py_ssize_t)array->nbytes, (Py_ssize_t)alignment, flags, stream);
-    bool placed = storage && place_view(array, (Storage *)storage, NULL, 0);
-    Py_XDECREF(storage);
-    return placed;
-}
-
-static bool give_memory(NDArray *array, Allocator *allocator, size_t alignment, unsigned flags,
-                        PyObject *stream) {
-    stream = stream ? stream : Py_None;
-    if (stream != Py_None || debug_mode)
-        return give_memory_in_python(array, allocator, alignment, flags, stream);
-    void *data;
-    struct library_call call;
-    bool takes_long = flags && array->nbytes >= ZERO_WITHOUT_GIL;
-    flags |= numpy_huge_page_flag(package.huge_page_switch, array->nbytes);
-    call_begin(&call, allocator->may_wait || takes_long);
-    vmmem_status status =
-        vmmem_alloc(allocator->handle, array->nbytes, alignment, flags, NULL, &data);
-    if (unlikely(call.exception) && status == VMMEM_OK)
-        vmmem_free(allocator->handle, data); /* a backend raised, so the caller gets no block */
-    if (!call_end(&call, status))
-        return false;
-    array->data = data;
-    array->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
-    return true;
-}
-
-static const struct element *element_or_default(PyObject *dtype) {
-    return parse_element(dtype && dtype != Py_None ? dtype : package.default_dtype);
-}
-
-enum { SHAPE, DTYPE, DEVICE, ALLOCATOR, ALIGNMENT, STREAM, ALLOCATION_PARAMETERS };
-
-#define ALLOCATION_SIGNATURE(function)                                                             \
-    {function,                                                                                     \
-     1,                                                                                            \
-     3,                                                                                            \
-     ALLOCATION_PARAMETERS,                                                                        \
-     {"shape", "dtype", "device", "allocator", "alignment", "stream"},                             \
-     {0}}
-
-static PyObject *allocate(struct signature *signature, unsigned flags, PyObject *const *args,
-                          Py_ssize_t nargs, PyObject *keywords) {
-    PyObject *values[ALLOCATION_PARAMETERS];
-    const struct element *element;
-    struct layout layout;
-    size_t alignment = 64;
-    if (!bind_arguments(signature, args, nargs, keywords, values) ||
-        !(element = element_or_default(values[DTYPE])) ||
-        !parse_layout(values[SHAPE], element, &layout) ||
-        (values[ALIGNMENT] && !parse_size(values[ALIGNMENT], "alignment", &alignment)))
-        return NULL;
-
-    NDArray *array = array_new(&layout);
-    if (!array)
-        return NULL;
-    Allocator *allocator = select_allocator(values[DEVICE], values[ALLOCATOR]);
-    if (!allocator || !give_memory(array, allocator, alignment, flags, values[STREAM]))
-        Py_CLEAR(array);
-    Py_XDECREF((PyObject *)allocator);
-    return (PyObject *)array;
-}
-
-PyObject *py_empty(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
-                   PyObject *keywords) {
-    static struct signature signature = ALLOCATION_SIGNATURE("empty");
-    return allocate(&signature, 0, args, nargs, keywords);
-}
-
-PyObject *py_zeros(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs,
-                   PyObject *keywords) {
-    static struct signature signature = ALLOCATION_SIGNATURE("zeros");
-    return allocate(&signature, VMMEM_ZERO, args, nargs, keywords);
+bool array_ensure_storage(NDArray *array) {
+    PyObject *allocator, *stream;
+    LOCK(array);
+    allocator = Py_XNewRef((PyObject *)array->allocator);
+    stream = Py_XNewRef((PyObject *)array->stream);
+    UNLOCK();
+    if (!allocator)
+        return true;
+    PyObject *streams =
+        stream ? PyObject_CallFunctionObjArgs(package.streams_of_block, stream, NULL) : NULL;
+    bool succeeded = (streams || !stream) && offer_storage(array, (Allocator *)allocator, streams);
+    Py_XDECREF(streams);
+    Py_XDECREF(stream);
+    Py_DECREF(allocator);
+    return succeeded;
 }
 
 /* ---- Views ---- */
@@ -213,7 +147,7 @@ PyObject *array_carve(Storage *storage, const struct span *within, PyObject *off
         !parse_layout(shape, element, &layout))
         return NULL;
     NDArray *view = array_new(&layout);
-    if (view && !place_view(view, storage, within, offset_bytes))
+    if (view && !array_place(view, storage, within, offset_bytes))
         Py_CLEAR(view);
     return (PyObject *)view;
 }

@@ -12,14 +12,25 @@ static void *raise_detached(void) {
 
 /* ---- Streams ---- */
 
-static void end_streams(void *streams, void *data) {
+static void end_streams(void *streams, void *Py_UNUSED(data)) {
     struct callback callback;
     if (!callback_begin(&callback))
         return;
-    Py_XDECREF(PyObject_CallFunction(streams, "K", (unsigned long long)data));
+    Py_XDECREF(PyObject_CallNoArgs(streams));
     callback_pass_on(&callback, streams);
     Py_DECREF(streams);
     callback_end(&callback);
+}
+
+/* In a host function, where CUDA must not be called, the library postpones a free. Another
+ * library's stream object must outlive that, and may call CUDA as it dies. So it goes with the
+ * deleter of an empty block, which the library postpones in the same way. */
+void drop_streams_after_free(PyObject *streams, vmmem_device device) {
+    vmmem_block *empty;
+    if (vmmem_block_wrap(device, NULL, 0, end_streams, streams, &empty) == VMMEM_OK)
+        vmmem_block_unref(empty);
+    else
+        end_streams(streams, NULL);
 }
 
 void storage_set_streams(Storage *storage, PyObject *streams) {
@@ -44,25 +55,38 @@ static PyObject *storage_keep_streams(Storage *storage, PyObject *streams) {
 
 vmmem_status storage_adopt(Storage *storage, Allocator *allocator, void *ptr) {
     ASSERT(!storage->block && !storage->allocator);
-    vmmem_status status = vmmem_block_adopt(allocator->handle, ptr, &storage->block);
-    if (status == VMMEM_OK)
+    vmmem_block *block;
+    struct cleanup cleanup = cleanup_begin(allocator->may_wait);
+    vmmem_status status = vmmem_block_adopt(allocator->handle, ptr, &block);
+    cleanup_end(cleanup);
+    if (status == VMMEM_OK) {
+        storage->block = block;
         storage->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
+    }
     return status;
+}
+
+void storage_disown(Storage *storage) {
+    ASSERT(!storage->views && !storage->streams);
+    void *data;
+    vmmem_status status = vmmem_block_detach(storage->block, &data);
+    ASSERT(status == VMMEM_OK);
+    storage->block = NULL;
 }
 
 PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     Allocator *allocator;
     unsigned long long nbytes, alignment, stream;
-    int zero;
-    PyObject *streams, *origin;
-    if (!PyArg_ParseTuple(args, "O!KKpKOS", allocator_type, &allocator, &nbytes, &alignment, &zero,
+    unsigned flags;
+    PyObject *streams;
+    const char *origin;
+    if (!PyArg_ParseTuple(args, "O!KKIKOy", allocator_type, &allocator, &nbytes, &alignment, &flags,
                           &stream, &streams, &origin))
         return NULL;
     Storage *storage = storage_new();
     if (!storage)
         return NULL;
-    unsigned flags =
-        (zero ? VMMEM_ZERO : 0) | numpy_huge_page_flag(package.huge_page_switch, nbytes);
+    flags |= numpy_huge_page_flag(package.huge_page_switch, nbytes);
     struct library_call call;
     call_begin(&call, true);
     vmmem_block *block = NULL;
@@ -70,6 +94,8 @@ PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
         vmmem_block_alloc(allocator->handle, nbytes, alignment, flags, (void *)stream, &block);
     if (call.exception)
         vmmem_block_unref(block); /* a backend raised on the way, so the caller gets no block */
+    else if (status == VMMEM_OK)
+        vmmem_debug_label(allocator->handle, vmmem_block_data(block), origin);
     if (!call_end(&call, status)) {
         Py_DECREF(storage);
         return NULL;
@@ -78,7 +104,6 @@ PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     storage->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     if (streams != Py_None)
         storage_set_streams(storage, streams);
-    vmmem_debug_label(allocator->handle, vmmem_block_data(block), PyBytes_AsString(origin));
     return (PyObject *)storage;
 }
 
@@ -176,7 +201,9 @@ static void storage_dealloc(Storage *storage) {
     /* A DLPack producer's deleter may run Python code, so no exception may be set. */
     PyObject *error_type, *value, *traceback;
     PyErr_Fetch(&error_type, &value, &traceback);
-    struct cleanup cleanup = cleanup_begin(storage->allocator && storage->allocator->may_wait);
+    /* Borrowed device memory may go back to one of our allocators too, through a host's hook. */
+    bool may_wait = storage->block && vmmem_block_device(storage->block).type != VMMEM_CPU;
+    struct cleanup cleanup = cleanup_begin(may_wait);
     vmmem_block_unref(storage->block);
     cleanup_end(cleanup);
     PyErr_Restore(error_type, value, traceback);
