@@ -250,11 +250,12 @@ def test_a_copy_can_be_captured(gpu_pool, spelling):
 def test_the_legacy_stream_during_a_blocking_capture(gpu_pool):
     blocking, x, kept = witness.new_bare_stream(0), gpu_pool.empty(MIB), gpu_pool.empty(1)
     with witness.capturing(blocking):
-        for call in (lambda: gpu_pool.empty(1), kept.numpy):
-            with pytest.raises(vmmem.DeviceError, match="capture"):
-                call()
+        with pytest.raises(vmmem.DeviceError, match="capture"):
+            kept.numpy()
+        address = x.data_ptr
         del x
-        assert gpu_pool.stats().pending_bytes == 4 * MIB
+        assert gpu_pool.empty(MIB).data_ptr == address
+        assert gpu_pool.release() == 0
     assert gpu_pool.release() == 4 * MIB
     ok(driver.cuStreamDestroy(blocking))
 

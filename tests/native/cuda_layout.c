@@ -14,6 +14,12 @@ SAME(CU_OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY);
 SAME(CU_NOT_INITIALIZED, CUDA_ERROR_NOT_INITIALIZED);
 SAME(CU_DEINITIALIZED, CUDA_ERROR_DEINITIALIZED);
 SAME(CU_NOT_READY, CUDA_ERROR_NOT_READY);
+SAME(CU_INVALID_DEVICE, CUDA_ERROR_INVALID_DEVICE);
+SAME(CU_PEER_ACCESS_UNSUPPORTED, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+SAME(CU_TOO_MANY_PEERS, CUDA_ERROR_TOO_MANY_PEERS);
+SAME(CU_NOT_SUPPORTED, CUDA_ERROR_NOT_SUPPORTED);
+SAME(CU_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+SAME(CU_ATTRIBUTE_VIRTUAL_MEMORY_RDMA, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
 SAME(CU_CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
 SAME(CU_ATTRIBUTE_VIRTUAL_MEMORY, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
 SAME(CU_HOST_PORTABLE, CU_MEMHOSTALLOC_PORTABLE);
@@ -30,7 +36,8 @@ SAME(offsetof(struct cu_location, id), offsetof(CUmemLocation, id));
 SAME(sizeof(struct cu_allocation), sizeof(CUmemAllocationProp));
 SAME(offsetof(struct cu_allocation, type), offsetof(CUmemAllocationProp, type));
 SAME(offsetof(struct cu_allocation, location), offsetof(CUmemAllocationProp, location));
-SAME(offsetof(struct cu_allocation, flags), offsetof(CUmemAllocationProp, allocFlags));
+SAME(offsetof(struct cu_allocation, rdma_capable),
+     offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable));
 SAME(sizeof(struct cu_access), sizeof(CUmemAccessDesc));
 SAME(offsetof(struct cu_access, flags), offsetof(CUmemAccessDesc, flags));
 

@@ -87,7 +87,7 @@ static void damage_a_naive_allocator_with_streams(void) {
     DAMAGE(allocator->innermost->stats.allocs, 2);
     DAMAGE(streams->layer.stats.live_bytes, 0);
     DAMAGE(block->node.start, block->node.start + 8);
-    DAMAGE(block->allocation_stream->references, 0);
+    DAMAGE(block->allocation.state->references, 0);
 }
 
 int main(void) {

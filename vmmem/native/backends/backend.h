@@ -10,6 +10,10 @@
  */
 typedef uint64_t page_tag;
 
+/* A bundle is several pages that the backend made in one piece, which is quicker. They are
+ * discarded only all together, and are never moved. Each of them but the first has this tag. */
+#define TAG_BUNDLED UINT64_MAX
+
 enum paging_result {
     PAGING_DONE,
     PAGING_REFUSED, /* nothing changed */
@@ -24,8 +28,10 @@ struct paging_ops {
     /* Gets between `needed` and `*size` bytes of addresses, and stores how many. */
     vmmem_status (*alloc_addresses)(struct backend *, size_t needed, size_t *size, uintptr_t *base);
     void (*free_addresses)(struct backend *, uintptr_t base, size_t size);
-    /* Puts new memory behind absent pages: all of them, or none. */
-    vmmem_status (*commit)(struct backend *, uintptr_t address, size_t pages, page_tag *tags);
+    /* Puts new memory behind absent pages: all of them, or none. No bundle that it makes has more
+     * than `bundle_pages`. */
+    vmmem_status (*commit)(struct backend *, uintptr_t address, size_t pages, size_t bundle_pages,
+                           page_tag *tags);
     enum paging_result (*discard)(struct backend *, uintptr_t address, size_t pages,
                                   page_tag *tags);
     /* Moves one page's memory to an absent page. */
@@ -33,15 +39,31 @@ struct paging_ops {
                                page_tag *to_tag);
     /* Why moves are being refused, as static text for people, or NULL. May itself be NULL. */
     const char *(*why_no_moves)(void);
+    /* How many more bytes could be committed now, or SIZE_MAX if that is unknown. May be NULL. */
+    size_t (*room)(struct backend *);
 };
+
+/* For how long vmmem may pass a stream's handle to the backend. */
+enum handle_life {
+    HANDLE_LASTS,        /* At any time, and on any thread. */
+    HANDLE_UNTIL_FREE,   /* Until the block that uses the stream has been freed. */
+    HANDLE_UNTIL_RETURN, /* Only during the call that named it. */
+};
+
+#define STREAM_FLAGS (VMMEM_FRAMEWORK_STREAM | VMMEM_TRANSIENT_STREAM)
 
 struct stream {
     void *handle;
     /* A handle may be recycled for a new stream, but an id never is. A stream that is capturing
      * cannot be asked for its id, so it goes by its alias, which is made from the handle. */
     uint64_t id, alias;
-    int device;        /* the id of the stream's device */
-    bool always_valid; /* The handle can never be destroyed, and means the same on any thread. */
+    int device; /* the id of the stream's device */
+    enum handle_life life;
+    bool may_capture;  /* without vmmem having been told */
+    bool is_framework; /* VMMEM_FRAMEWORK_STREAM */
+    /* CUDA's legacy stream never captures. An event on it makes the later work of every blocking
+     * stream wait for the earlier work of all the others. */
+    bool is_legacy;
 };
 
 /* For two streams whose handles are both still valid. */
@@ -61,15 +83,28 @@ enum record_result {
 /* Streams and events. None of these is called with a lock held. */
 struct stream_ops {
     /* Completes a stream of which `handle` and `device` are set; the latter may be ANY_DEVICE. */
-    vmmem_status (*identify)(struct backend *, struct stream *, bool *capturing);
-    /* Fails unless the stream is of the device that it names. Called once for each stream. */
-    vmmem_status (*verify)(struct backend *, const struct stream *);
+    vmmem_status (*identify)(struct backend *, struct stream *, unsigned flags, bool *capturing);
     /* Makes an event that follows the stream's work so far. */
     enum record_result (*record_event)(struct backend *, const struct stream *, void **event);
     vmmem_status (*poll_event)(struct backend *, void *event, bool wait, bool *done);
     void (*destroy_event)(struct backend *, void *event);
     /* Whether record_event may be given a handle after the last block that used it was freed. */
     bool accepts_old_handles;
+
+    /* Only CUDA has the rest. */
+
+    /* These surround an allocator's use of a stream, and keep a handle that lasts valid in between.
+     * `open` fails unless the stream is of the device that it names. */
+    vmmem_status (*open)(struct backend *, const struct stream *);
+    void (*close)(struct backend *, const struct stream *);
+    bool (*is_capturing)(struct backend *, const struct stream *);
+    /* A number that all the streams of one capture share, or 0 if the stream is in none. */
+    uint64_t (*capture_id)(struct backend *, const struct stream *);
+    /* Says that a capture on the backend's device may be under way from now on, or no longer. */
+    void (*announce_capture)(struct backend *, bool begins);
+    /* Neither of these does anything that could break a known capture; it then stores false. */
+    vmmem_status (*is_idle)(struct backend *, const struct stream *, bool *idle);
+    vmmem_status (*wait_for_device)(struct backend *, int device_id, bool *waited);
 };
 
 /* What is true of a backend's memory. The allocators choose their policies from these. */
@@ -125,6 +160,7 @@ struct backend {
     const struct paging_ops *paging;  /* without it, a pool takes whole segments */
     const struct stream_ops *streams; /* may be NULL */
     size_t page_size;
+    size_t largest_bundle; /* in bytes; 0 if it makes none */
     size_t min_alignment;
     atomic_size_t ignored_alignment; /* the lowest that `alloc` was seen to ignore, or 0 */
 

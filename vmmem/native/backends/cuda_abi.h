@@ -13,10 +13,16 @@ enum {
     CU_OUT_OF_MEMORY = 2,
     CU_NOT_INITIALIZED = 3,
     CU_DEINITIALIZED = 4,
+    CU_INVALID_DEVICE = 101,
+    CU_PEER_ACCESS_UNSUPPORTED = 217,
     CU_NOT_READY = 600,
+    CU_TOO_MANY_PEERS = 711,
+    CU_NOT_SUPPORTED = 801,
     CU_CAPTURE_IMPLICIT = 906,
 
+    CU_ATTRIBUTE_INTEGRATED = 18,
     CU_ATTRIBUTE_VIRTUAL_MEMORY = 102,
+    CU_ATTRIBUTE_VIRTUAL_MEMORY_RDMA = 110,
     CU_HOST_PORTABLE = 1,
     CU_NON_BLOCKING = 1,
     CU_NO_TIMING = 2,
@@ -38,7 +44,7 @@ struct cu_allocation {
     int type, handle_types;
     struct cu_location location;
     void *windows_metadata;
-    uint8_t flags[8];
+    uint8_t compression, rdma_capable, other_flags[6];
 };
 
 struct cu_access {
@@ -54,11 +60,14 @@ struct cu_access {
     X(cuDeviceGet, "", (int *, int))                                                               \
     X(cuDeviceGetAttribute, "", (int *, int, int))                                                 \
     X(cuDeviceTotalMem, "_v2", (size_t *, int))                                                    \
+    X(cuDeviceCanAccessPeer, "", (int *, int, int))                                                \
+    X(cuDevicePrimaryCtxGetState, "", (int, unsigned *, int *))                                    \
     X(cuDevicePrimaryCtxRetain, "", (void **, int))                                                \
     X(cuCtxPushCurrent, "_v2", (void *))                                                           \
     X(cuCtxPopCurrent, "_v2", (void **))                                                           \
     X(cuCtxGetCurrent, "", (void **))                                                              \
     X(cuCtxGetDevice, "", (int *))                                                                 \
+    X(cuCtxSynchronize, "", (void))                                                                \
     X(cuThreadExchangeStreamCaptureMode, "", (int *))                                              \
     X(cuMemGetInfo, "_v2", (size_t *, size_t *))                                                   \
     X(cuMemAlloc, "_v2", (cu_u64 *, size_t))                                                       \
@@ -79,10 +88,12 @@ struct cu_access {
     X(cuStreamCreate, "", (void **, unsigned))                                                     \
     X(cuStreamDestroy, "_v2", (void *))                                                            \
     X(cuStreamSynchronize, "", (void *))                                                           \
+    X(cuStreamQuery, "", (void *))                                                                 \
     X(cuStreamWaitEvent, "", (void *, void *, unsigned))                                           \
     X(cuStreamGetId, "", (void *, cu_u64 *))                                                       \
     X(cuStreamGetCtx, "", (void *, void **))                                                       \
     X(cuStreamIsCapturing, "", (void *, int *))                                                    \
+    X(cuStreamGetCaptureInfo, "_v3", (void *, int *, cu_u64 *, void *, void *, void *, size_t *))  \
     X(cuEventCreate, "", (void **, unsigned))                                                      \
     X(cuEventDestroy, "_v2", (void *))                                                             \
     X(cuEventRecord, "", (void *, void *))                                                         \

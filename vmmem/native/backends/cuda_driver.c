@@ -1,9 +1,8 @@
 #include <dlfcn.h>
 
 #include "backends/cuda.h"
+#include "backends/host_functions.h"
 #include "support/error.h"
-
-enum { MAX_DEVICES = 64 };
 
 struct cuda_driver driver;
 
@@ -42,11 +41,18 @@ static vmmem_status load_driver(void) {
         const char *name;
         void **slot;
     } symbols[] = {CUDA_FUNCTIONS(CUDA_SYMBOL)};
-    for (size_t index = 0; index < sizeof symbols / sizeof *symbols; index++)
-        if (!(*symbols[index].slot = dlsym(library, symbols[index].name)))
+    /* Before CUDA 12.3 there is only this version. It has the parameters that vmmem uses. */
+    driver.cuStreamGetCaptureInfo = dlsym(library, "cuStreamGetCaptureInfo_v2");
+    for (size_t index = 0; index < sizeof symbols / sizeof *symbols; index++) {
+        void *function = dlsym(library, symbols[index].name);
+        if (function)
+            *symbols[index].slot = function;
+        else if (!*symbols[index].slot)
             return fail(VMMEM_DEVICE_ERROR,
                         "CUDA is not available: the driver lacks %s; CUDA 12 or later is needed",
                         symbols[index].name);
+    }
+    host_functions_come_from(driver.cuInit);
     started = true;
     TRY(CU(cuInit, 0));
     TRY(CU(cuDeviceGetCount, &device_count));
@@ -67,22 +73,49 @@ vmmem_status cuda_ready(void) {
     return status;
 }
 
+static vmmem_status enter(struct cuda_device *device, struct cuda_scope *scope) {
+    TRY(CU(cuCtxPushCurrent, device->context));
+    *scope = (struct cuda_scope){device, CU_CAPTURE_RELAXED};
+    vmmem_status status = CU(cuThreadExchangeStreamCaptureMode, &scope->capture_mode);
+    void *popped;
+    if (status != VMMEM_OK)
+        (void)CU_UNDO(cuCtxPopCurrent, &popped);
+    return status;
+}
+
 static vmmem_status describe_device(struct cuda_device *device, int id) {
+    int integrated;
+    struct cuda_scope scope;
+    pthread_mutex_init(&device->events_lock, NULL);
+    pthread_rwlock_init(&device->captures_lock, NULL);
+    pthread_mutex_init(&device->mappings_lock, NULL);
+    list_init(&device->mappings);
+    list_init(&device->stale_mappings);
     TRY(CU(cuDeviceGet, &device->handle, id));
     TRY(CU(cuDeviceTotalMem, &device->total_bytes, device->handle));
-    TRY(cuda_init_backend(device, id));
-    pthread_mutex_init(&device->events_lock, NULL);
-    return CU(cuDevicePrimaryCtxRetain, &device->context, device->handle);
+    TRY(CU(cuDeviceGetAttribute, &integrated, CU_ATTRIBUTE_INTEGRATED, device->handle));
+    device->is_integrated = integrated;
+    TRY(cuda_find_possible_peers(device, device_count));
+    TRY(CU(cuDevicePrimaryCtxRetain, &device->context, device->handle));
+    TRY(enter(device, &scope));
+    return cuda_leave(&scope, cuda_init_backend(device, id));
 }
 
 static vmmem_status create_device(int id) {
     struct cuda_device *device = calloc(1, sizeof *device);
     vmmem_status status = device ? describe_device(device, id) : fail_bookkeeping();
-    if (status == VMMEM_OK)
-        store_release(&devices[id], device);
-    else
+    if (status != VMMEM_OK) {
         free(device);
-    return status;
+        return status;
+    }
+    cuda_admit_new_device(id);
+    store_release(&devices[id], device);
+    return VMMEM_OK;
+}
+
+struct cuda_device *cuda_device_if_open(int id) {
+    ASSERT(id >= 0 && id < MAX_DEVICES);
+    return load_acquire(&devices[id]);
 }
 
 vmmem_status cuda_device_open(int id, struct cuda_device **device) {
@@ -142,14 +175,9 @@ vmmem_status cuda_device_of_context(void *context, int *id) {
 }
 
 vmmem_status cuda_enter(int id, struct cuda_scope *scope) {
-    TRY(cuda_device_open(id, &scope->device));
-    TRY(CU(cuCtxPushCurrent, scope->device->context));
-    scope->capture_mode = CU_CAPTURE_RELAXED;
-    vmmem_status status = CU(cuThreadExchangeStreamCaptureMode, &scope->capture_mode);
-    void *popped;
-    if (status != VMMEM_OK)
-        (void)CU_UNDO(cuCtxPopCurrent, &popped);
-    return status;
+    struct cuda_device *device;
+    TRY(cuda_device_open(id, &device));
+    return enter(device, scope);
 }
 
 vmmem_status cuda_leave(struct cuda_scope *scope, vmmem_status status) {

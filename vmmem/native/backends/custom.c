@@ -131,16 +131,13 @@ static size_t no_known_capacity(struct backend *self) {
 
 /* A handle may be recycled for a new stream, so equal ids prove no order. That is why these
  * backends are not stream_ordered: every freed block waits for its events. */
-static vmmem_status identify(struct backend *self, struct stream *stream, bool *capturing) {
+static vmmem_status identify(struct backend *self, struct stream *stream, unsigned flags,
+                             bool *capturing) {
+    (void)flags;
     stream->id = stream->alias = (uintptr_t)stream->handle;
     stream->device = self->device.id;
-    stream->always_valid = !stream->handle;
+    stream->life = stream->handle ? HANDLE_UNTIL_FREE : HANDLE_LASTS;
     *capturing = false;
-    return VMMEM_OK;
-}
-
-static vmmem_status verify(struct backend *self, const struct stream *stream) {
-    (void)self, (void)stream;
     return VMMEM_OK;
 }
 
@@ -161,7 +158,6 @@ static void drop(struct backend *self, void *event) {
 
 static const struct stream_ops custom_stream_ops = {
     .identify = identify,
-    .verify = verify,
     .record_event = record,
     .poll_event = poll,
     .destroy_event = drop,

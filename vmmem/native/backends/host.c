@@ -62,8 +62,8 @@ static void host_free_addresses(struct backend *self, uintptr_t base, size_t siz
 }
 
 static vmmem_status host_commit(struct backend *self, uintptr_t address, size_t pages,
-                                page_tag *tags) {
-    (void)self, (void)tags;
+                                size_t bundle_pages, page_tag *tags) {
+    (void)self, (void)bundle_pages, (void)tags;
     ASSERT(is_aligned(address, HOST_PAGE));
     return os_commit(address, pages * HOST_PAGE) ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
 }

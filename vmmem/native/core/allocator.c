@@ -1,19 +1,34 @@
 /* An allocator's life: creating it, references and holds, and disposing of it. */
 #include "core/allocator.h"
 
+#include "backends/host_functions.h"
+
 THREAD_LOCAL volatile unsigned locks_held;
 
-bool allocator_try_lock(vmmem_allocator *allocator) {
+enum { SECOND = 1000000000 }; /* in nanoseconds */
+
+bool allocator_lock_within(vmmem_allocator *allocator, long nanoseconds) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec++;
-    if (locks_held++ || pthread_mutex_timedlock(&allocator->lock, &deadline) != 0) {
+    deadline.tv_sec += (deadline.tv_nsec + nanoseconds) / SECOND;
+    deadline.tv_nsec = (deadline.tv_nsec + nanoseconds) % SECOND;
+    locks_held++;
+    if (pthread_mutex_timedlock(&allocator->lock, &deadline) != 0) {
         locks_held--;
         return false;
     }
     if (ASSERTIONS_ENABLED)
         store_relaxed(&allocator->lock_owner, (uintptr_t)pthread_self());
     return true;
+}
+
+bool allocator_try_lock(vmmem_allocator *allocator) {
+    return !locks_held && allocator_lock_within(allocator, SECOND);
+}
+
+void allocator_reset_lock(vmmem_allocator *allocator) {
+    pthread_mutex_init(&allocator->lock, NULL);
+    store_relaxed(&allocator->lock_owner, 0);
 }
 
 void allocator_unlock_and_run_deferred(vmmem_allocator *allocator) {
@@ -68,8 +83,14 @@ void vmmem_allocator_ref(vmmem_allocator *allocator) {
     allocator_unlock(allocator);
 }
 
+static void unref_late(void *allocator, void *unused) {
+    (void)unused;
+    vmmem_allocator_unref(allocator);
+}
+
 void vmmem_allocator_unref(vmmem_allocator *allocator) {
-    if (!allocator)
+    if (!allocator ||
+        (allocator->tracks_streams && postpone_if_in_host_function(unref_late, allocator, NULL)))
         return;
     allocator_lock(allocator);
     bool was_last = --allocator->references == 0;
@@ -84,8 +105,7 @@ void vmmem_allocator_unref(vmmem_allocator *allocator) {
 
 bool allocator_try_hold(vmmem_allocator *allocator) {
     allocator_lock(allocator);
-    bool held = !allocator->disposed;
-    allocator->holds += held;
+    bool held = allocator_hold_locked(allocator);
     allocator_unlock(allocator);
     return held;
 }

@@ -23,6 +23,7 @@ struct vmmem_allocator {
     /* Called without the lock, once the allocator has no references, holds or blocks. */
     void (*dispose)(vmmem_allocator *);
     struct link in_registry;
+    bool missed_fork; /* Its lock could not be had for the fork under way; see registry.c. */
     _Atomic uint64_t refusals;
 
     /* The lock guards all that follows it, and the state of every layer. */
@@ -74,6 +75,11 @@ static inline void allocator_lock(vmmem_allocator *allocator) {
         store_relaxed(&allocator->lock_owner, (uintptr_t)pthread_self());
 }
 
+bool allocator_lock_within(vmmem_allocator *allocator, long nanoseconds);
+
+/* For a forked child, if a thread that it lacks was holding the lock. */
+void allocator_reset_lock(vmmem_allocator *allocator);
+
 /* Gives up at once if the thread holds any allocator's lock, and otherwise after a second. */
 bool allocator_try_lock(vmmem_allocator *allocator);
 
@@ -114,6 +120,13 @@ void allocator_delete(vmmem_allocator *allocator);
 
 /* Puts a new layer around the others, before anyone uses the allocator. */
 bool allocator_push_layer(vmmem_allocator *allocator, const struct layer_ops *ops);
+
+/* Fails if the allocator is being disposed of. */
+static inline bool allocator_hold_locked(vmmem_allocator *allocator) {
+    ASSERT_LOCKED(allocator);
+    allocator->holds += !allocator->disposed;
+    return !allocator->disposed;
+}
 
 /* These two take the lock themselves. Dropping a hold may dispose of the allocator. */
 bool allocator_try_hold(vmmem_allocator *allocator);
@@ -170,7 +183,10 @@ void allocator_read_stats(vmmem_allocator *allocator, vmmem_stats *stats);
 /* With the lock. Runs the operation `shrink`, and returns the bytes given back. */
 size_t allocator_shrink(vmmem_allocator *allocator, size_t reserved);
 
-/* Finds the live block that contains `ptr`. This and the rest take the lock themselves. */
+/* Finds the live block that contains `ptr`. */
+bool allocator_find_locked(vmmem_allocator *allocator, const void *ptr, struct found_block *block);
+
+/* This and the rest take the lock themselves. */
 bool allocator_find(vmmem_allocator *allocator, const void *ptr, struct found_block *block);
 
 vmmem_status allocator_collect(vmmem_allocator *allocator, enum collection collection);

@@ -22,7 +22,10 @@ struct request {
     size_t nbytes;
     size_t alignment; /* a power of two, and at least the backend's minimum */
     void *stream;
-    struct arena *arena; /* from open_arena, or NULL for the shared arena */
+    unsigned stream_flags;
+    vmmem_graph_memory *graph_memory; /* the one that the caller named, or NULL */
+    uintptr_t address;                /* where the block must be, in that graph memory; or 0 */
+    struct arena *arena;              /* from open_arena, or NULL for the shared arena */
     enum effort effort;
     bool zero;   /* A layer that has zeroed the block clears this. */
     bool dense;  /* VMMEM_DENSE */
@@ -41,6 +44,8 @@ struct found_block {
 };
 
 typedef void (*block_visitor)(void *context, struct found_block block);
+
+typedef void (*extent_visitor)(void *context, vmmem_extent extent);
 
 /* How much to do about freed blocks that a layer has not yet passed to its inner layer. */
 enum collection {
@@ -80,6 +85,8 @@ struct layer_ops {
     /* Finds the live block around an address. It may give one whose padding holds the address. */
     bool (*find)(struct layer *, uintptr_t address, struct found_block *);
     void (*visit)(struct layer *, block_visitor, void *context);
+    /* In the order of their addresses within a range. Neighbours may have the same user. */
+    void (*visit_extents)(struct layer *, extent_visitor, void *context);
     /* The text that describes a live block to people, or NULL. */
     const char *(*label_of)(struct layer *, const void *ptr);
 
@@ -103,8 +110,10 @@ struct layer_ops {
     size_t (*decayable_bytes)(struct layer *);
 
     /* An arena keeps what one stream frees apart from other streams. A block returns to the arena
-     * that its request named. Settling an arena hands its free memory to the shared arena. */
-    struct arena *(*open_arena)(struct layer *);
+     * that its request named. Settling an arena hands its free memory to the shared arena. The free
+     * memory of a graph memory's arena is not idle. */
+    struct arena *(*open_arena)(struct layer *, void *stream, vmmem_graph_memory *);
+    size_t (*arena_idle_bytes)(struct layer *, const struct arena *);
     void (*settle_arena)(struct layer *, struct arena *);
     void (*close_arena)(struct layer *, struct arena *);
 
@@ -113,10 +122,13 @@ struct layer_ops {
     bool (*find_chunk)(struct layer *, uintptr_t address, struct chunk *);
 
     /* Unlocked. These serve the calls in vmmem.h that are about a live block's streams. */
-    vmmem_status (*record_stream)(struct layer *, const void *ptr, int device_id, void *stream);
+    vmmem_status (*record_stream)(struct layer *, const void *ptr, int device_id, void *stream,
+                                  unsigned flags);
     vmmem_status (*erase_stream)(struct layer *, const void *ptr, void *stream);
     vmmem_status (*get_stream)(struct layer *, const void *ptr, void **stream);
     vmmem_status (*in_same_stream)(struct layer *, const void *ptr, void *stream, bool *same);
+    /* Unlocked. Says that a live block's stream handles may since have been destroyed. */
+    void (*distrust_handles)(struct layer *, const void *ptr);
     /* Unlocked. Waits for one stream, and passes on its freed blocks, captured ones included. */
     vmmem_status (*finish_stream)(struct layer *, void *stream);
 

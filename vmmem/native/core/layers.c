@@ -1,4 +1,5 @@
 /* Stacking layers, and the calls that concern a whole stack. */
+#include "backends/host_functions.h"
 #include "core/allocator.h"
 
 bool allocator_push_layer(vmmem_allocator *allocator, const struct layer_ops *ops) {
@@ -46,12 +47,18 @@ void allocator_read_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
     stats->live_blocks = saturating_sub(stats->allocs, stats->frees);
 }
 
-bool allocator_find(vmmem_allocator *allocator, const void *ptr, struct found_block *block) {
+bool allocator_find_locked(vmmem_allocator *allocator, const void *ptr, struct found_block *block) {
     uintptr_t address = (uintptr_t)ptr;
+    ASSERT_LOCKED(allocator);
+    return layer_call(allocator_top(allocator), find, address, block) &&
+           address - (uintptr_t)block->base < footprint(block->nbytes);
+}
+
+bool allocator_find(vmmem_allocator *allocator, const void *ptr, struct found_block *block) {
     allocator_lock(allocator);
-    bool found = layer_call(allocator_top(allocator), find, address, block);
+    bool found = allocator_find_locked(allocator, ptr, block);
     allocator_unlock(allocator);
-    return found && address - (uintptr_t)block->base < footprint(block->nbytes);
+    return found;
 }
 
 /* ---- Giving memory back ---- */
@@ -83,6 +90,8 @@ vmmem_status allocator_release(vmmem_allocator *allocator, void *stream, size_t 
                                size_t *released) {
     struct layer *top = allocator_top(allocator);
     struct layer *streams = stream ? layer_with(top, finish_stream) : NULL;
+    if (allocator->tracks_streams)
+        run_postponed_calls();
     allocator_lock(allocator);
     size_t before = reserved_bytes(allocator);
     allocator_unlock(allocator);

@@ -262,6 +262,13 @@ vmmem_status vmmem_manager_get(vmmem_device device, vmmem_allocator_type type,
  */
 vmmem_status vmmem_manager_set_default(vmmem_allocator *allocator);
 
+/**
+ * Have ``prepare`` called with each allocator that the manager creates from now on, before the call
+ * that created it returns. Those allocators last as long as the process. A process has one such
+ * function, and a second fails with ``VMMEM_INVALID_ARGUMENT``.
+ */
+vmmem_status vmmem_manager_on_create(void (*prepare)(vmmem_allocator *allocator));
+
 /** Whether an allocator is the default of its device. Takes no lock. */
 bool vmmem_manager_is_default(const vmmem_allocator *allocator);
 

@@ -5,8 +5,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "backends/host_functions.h"
 #include "manager/registry.h"
 #include "pool/thread_cache.h"
+#include "streams/stream_layer.h"
 #include "support/error.h"
 #include "support/zero_bytes.h"
 
@@ -80,12 +82,23 @@ static NOINLINE vmmem_status retry(vmmem_allocator *allocator, struct request *r
     return fail_out_of_memory(allocator, request, cause_of_refusal(allocator, request));
 }
 
-vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
-                             unsigned flags, void *stream, void **ptr) {
+vmmem_status check_flags(unsigned flags, unsigned known) {
+    if (unlikely(flags & ~known))
+        return fail(VMMEM_INVALID_ARGUMENT, "flags has unknown bits: %#x", flags);
+    if (unlikely((flags & STREAM_FLAGS) == STREAM_FLAGS))
+        return fail(VMMEM_INVALID_ARGUMENT, "flags has two stream flags: %#x", flags);
+    return VMMEM_OK;
+}
+
+/* `address` is 0 unless the block must be there. */
+static ALWAYS_INLINE vmmem_status alloc(vmmem_allocator *allocator, vmmem_graph_memory *memory,
+                                        uintptr_t address, size_t nbytes, size_t alignment,
+                                        unsigned flags, void *stream, void **ptr) {
     if (unlikely(!is_power_of_two(alignment)))
         return fail(VMMEM_INVALID_ARGUMENT, "alignment must be a power of two, got %zu", alignment);
-    if (unlikely(flags & ~(VMMEM_ZERO | VMMEM_DENSE)))
-        return fail(VMMEM_INVALID_ARGUMENT, "flags has unknown bits: %#x", flags);
+    TRY(check_flags(flags, VMMEM_ZERO | VMMEM_DENSE | STREAM_FLAGS));
+    if (unlikely(allocator->tracks_streams))
+        run_postponed_calls();
     if (unlikely(allocator->backend->current_stream) && !stream)
         TRY(allocator->backend->current_stream(allocator->backend, &stream));
     TRY(backend_check_stream(allocator->backend, stream));
@@ -97,6 +110,9 @@ vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t a
         .nbytes = nbytes,
         .alignment = max_size(alignment, allocator->backend->min_alignment),
         .stream = stream,
+        .stream_flags = flags & STREAM_FLAGS,
+        .graph_memory = memory,
+        .address = address,
         .effort = EFFORT_NORMAL,
         .zero = flags & VMMEM_ZERO,
         .dense = flags & VMMEM_DENSE,
@@ -116,15 +132,40 @@ vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t a
     return status;
 }
 
+vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
+                             unsigned flags, void *stream, void **ptr) {
+    return alloc(allocator, NULL, 0, nbytes, alignment, flags, stream, ptr);
+}
+
+vmmem_status vmmem_graph_memory_alloc(vmmem_graph_memory *memory, size_t nbytes, size_t alignment,
+                                      unsigned flags, void *stream, void **ptr) {
+    return alloc(graph_memory_pool(memory), memory, 0, nbytes, alignment, flags, stream, ptr);
+}
+
+vmmem_status vmmem_graph_memory_alloc_at(vmmem_graph_memory *memory, void *ptr, size_t nbytes,
+                                         unsigned flags, void *stream) {
+    if (!ptr)
+        return fail(VMMEM_INVALID_POINTER, "ptr is NULL");
+    return alloc(graph_memory_pool(memory), memory, (uintptr_t)ptr, nbytes, 1, flags, stream, &ptr);
+}
+
 static vmmem_status fail_not_a_block(const void *ptr) {
     return fail(VMMEM_INVALID_POINTER, "ptr %p is not the start of a live block of this allocator",
                 ptr);
+}
+
+void allocator_free_late(void *allocator, void *ptr) {
+    layer_call_or((void)0, allocator_top(allocator), distrust_handles, ptr);
+    allocator_free(allocator, ptr);
 }
 
 /* The innermost layer disposes of an unreferenced allocator when its last block is freed. The
  * layers around it must still exist when that call returns to them. */
 static NOINLINE vmmem_status free_with_hold(struct layer *top, void *ptr) {
     vmmem_allocator *allocator = top->allocator;
+    if (allocator->tracks_streams &&
+        postpone_if_in_host_function(allocator_free_late, allocator, ptr))
+        return VMMEM_OK;
     if (!allocator_try_hold(allocator))
         return VMMEM_INVALID_POINTER;
     vmmem_status status = layer_call(top, free, ptr);

@@ -1,5 +1,6 @@
 /* Reference-counted blocks. */
-#include "core/allocator.h"
+#include "backends/host_functions.h"
+#include "manager/alloc.h"
 #include "support/error.h"
 
 /* Borrowed blocks can form a chain, each deleter dropping the next. Past this depth a thread
@@ -85,12 +86,28 @@ static void call(struct callback callback, void *data) {
         callback.function(callback.context, data);
 }
 
-static void destroy(vmmem_block *block) {
-    if (block->allocator)
-        vmmem_free(block->allocator, block->data);
+static void end_after_free(vmmem_block *block) {
     call(block->watcher, block->data);
     call(block->deleter, block->data);
     free(block);
+}
+
+static void destroy_late(void *handle, void *unused) {
+    (void)unused;
+    vmmem_block *block = handle;
+    if (block->allocator)
+        allocator_free_late(block->allocator, block->data);
+    end_after_free(block);
+}
+
+/* A watcher or a deleter may call CUDA too, as it does when it drops the last use of a stream. */
+static void destroy(vmmem_block *block) {
+    bool is_cudas = block->device.type == VMMEM_CUDA || block->device.type == VMMEM_PINNED;
+    if (unlikely(is_cudas) && postpone_if_in_host_function(destroy_late, block, NULL))
+        return;
+    if (block->allocator)
+        vmmem_free(block->allocator, block->data);
+    end_after_free(block);
 }
 
 void vmmem_block_unref(vmmem_block *block) {

@@ -6,6 +6,9 @@
 
 struct device_entry cpu_entry = {.device = {VMMEM_CPU, 0}};
 
+typedef void (*preparer)(vmmem_allocator *);
+static _Atomic preparer prepare_new_allocator;
+
 static struct device_entry *find_entry(vmmem_device device) {
     struct device_entry *entry = &cpu_entry;
     while (entry && !same_device(entry->device, device))
@@ -51,9 +54,14 @@ vmmem_allocator *manager_builtin_default(vmmem_device device) {
  * lock, so the table's reference cannot go between reading the pointer and adding ours. */
 vmmem_allocator *manager_ref_default(vmmem_device device) {
     pthread_mutex_lock(&registry_lock);
-    vmmem_allocator *chosen = peek(device, VMMEM_DEFAULT);
-    if (chosen)
-        vmmem_allocator_ref(chosen);
+    vmmem_allocator *chosen;
+    while ((chosen = peek(device, VMMEM_DEFAULT)) && !registry_lock_allocator(chosen))
+        continue;
+    if (chosen) {
+        ASSERT(chosen->references);
+        chosen->references++;
+        allocator_unlock(chosen);
+    }
     pthread_mutex_unlock(&registry_lock);
     return chosen;
 }
@@ -71,7 +79,17 @@ static vmmem_status create_in_table(vmmem_device device, vmmem_allocator_type ty
     struct device_entry *entry = find_or_add_entry(device);
     if (!entry || !atomic_compare_exchange_strong(&entry->allocators[type], &none, created))
         vmmem_allocator_unref(created);
+    else if (prepare_new_allocator)
+        load_acquire (&prepare_new_allocator)(created);
     return entry ? VMMEM_OK : fail_bookkeeping();
+}
+
+vmmem_status vmmem_manager_on_create(preparer prepare) {
+    preparer none = NULL;
+    if (prepare && atomic_compare_exchange_strong(&prepare_new_allocator, &none, prepare))
+        return VMMEM_OK;
+    return fail(VMMEM_INVALID_ARGUMENT,
+                prepare ? "the manager has such a function already" : "prepare is NULL");
 }
 
 static void make_pool_default_if_none(struct device_entry *entry) {

@@ -1,4 +1,5 @@
 /* Questions about the library, an allocator and its blocks. */
+#include "backends/host_functions.h"
 #include "core/allocator.h"
 #include "support/error.h"
 
@@ -23,7 +24,39 @@ bool vmmem_allocator_owns(vmmem_allocator *allocator, const void *ptr) {
     return vmmem_allocator_base_ptr(allocator, ptr) != NULL;
 }
 
+struct extent_list {
+    vmmem_extent *extents, last;
+    size_t capacity, count;
+    bool joins_neighbours;
+};
+
+static void add_extent(void *context, vmmem_extent extent) {
+    struct extent_list *list = context;
+    vmmem_extent *last = &list->last;
+    if (list->joins_neighbours && (uintptr_t)last->ptr + last->nbytes == (uintptr_t)extent.ptr &&
+        last->stream == extent.stream && last->graph_memory == extent.graph_memory) {
+        last->nbytes += extent.nbytes;
+    } else {
+        *last = extent;
+        list->count++;
+    }
+    if (list->count <= list->capacity)
+        list->extents[list->count - 1] = *last;
+}
+
+size_t vmmem_allocator_extents(vmmem_allocator *allocator, vmmem_extent *extents, size_t capacity) {
+    struct extent_list list = {.extents = extents,
+                               .capacity = capacity,
+                               .joins_neighbours = allocator->type == VMMEM_POOLED};
+    allocator_lock(allocator);
+    layer_call(allocator_top(allocator), visit_extents, add_extent, &list);
+    allocator_unlock(allocator);
+    return list.count;
+}
+
 void vmmem_allocator_stats(vmmem_allocator *allocator, vmmem_stats *stats) {
+    if (allocator->tracks_streams)
+        run_postponed_calls();
     allocator_collect(allocator, COLLECT_FINISHED);
     allocator_lock(allocator);
     allocator_read_stats(allocator, stats);

@@ -1,7 +1,11 @@
 #include "manager/registry.h"
 
+#include <unistd.h>
+
 #include "manager/python_fork.h"
 #include "pool/cache_table.h"
+
+enum { BRIEF_WAIT_NANOSECONDS = 100000, FORK_WAIT_NANOSECONDS = 500000000 };
 
 pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct link allocators = {&allocators, &allocators};
@@ -9,6 +13,29 @@ static atomic_bool any_layer_acts_at_exit;
 
 #define for_each_allocator(allocator)                                                              \
     list_for_each(allocator, &allocators, vmmem_allocator, in_registry)
+
+/* A pool maps and unmaps pages under its lock. On a device that may wait for a stream, and so for a
+ * host function that needs Python's GIL. Callers that work on the CPU's memory may hold the GIL, so
+ * they must wait neither for such a lock, nor for a thread that does. */
+static bool lock_may_wait_for_device(const vmmem_allocator *allocator) {
+    return allocator->tracks_streams && allocator->type == VMMEM_POOLED &&
+           allocator->backend->paging;
+}
+
+bool registry_lock_allocator(vmmem_allocator *allocator) {
+    if (!lock_may_wait_for_device(allocator)) {
+        allocator_lock(allocator);
+        return true;
+    }
+    if (allocator_lock_within(allocator, BRIEF_WAIT_NANOSECONDS))
+        return true;
+    pthread_mutex_unlock(&registry_lock);
+    usleep(BRIEF_WAIT_NANOSECONDS / 1000);
+    pthread_mutex_lock(&registry_lock);
+    return false;
+}
+
+/* ---- Fork and exit ---- */
 
 static void tell_layers_of_fork(vmmem_allocator *allocator, enum fork_phase phase) {
     for_each_layer_with(layer, allocator, at_fork) {
@@ -29,7 +56,14 @@ static void before_fork(void) {
     pthread_mutex_lock(&registry_lock);
     pthread_mutex_lock(&cache_table_lock);
     for_each_allocator(allocator) {
-        allocator_lock(allocator);
+        /* Python forks with the GIL held. If a device's pool stays busy, its holder is in a driver
+         * call, with the pool's lists in order. The child can do no more than drop its blocks. */
+        allocator->missed_fork = lock_may_wait_for_device(allocator) &&
+                                 !allocator_lock_within(allocator, FORK_WAIT_NANOSECONDS);
+        if (allocator->missed_fork)
+            continue;
+        if (!lock_may_wait_for_device(allocator))
+            allocator_lock(allocator);
         tell_layers_of_fork(allocator, FORK_PREPARE);
     }
     decay_lock();
@@ -42,6 +76,10 @@ static void after_fork(enum fork_phase phase) {
         decay_reset_in_child();
     decay_unlock();
     for_each_allocator(allocator) {
+        if (allocator->missed_fork && phase == FORK_CHILD)
+            allocator_reset_lock(allocator);
+        if (allocator->missed_fork)
+            continue;
         tell_layers_of_fork(allocator, phase);
         if (phase == FORK_CHILD)
             allocator->bytes_being_taken = 0; /* those calls' threads do not exist here */
@@ -81,6 +119,8 @@ __attribute__((destructor)) static void at_exit(void) {
     pthread_mutex_unlock(&registry_lock);
 }
 
+/* ---- The list ---- */
+
 void registry_add(vmmem_allocator *allocator) {
     if (layer_with(allocator->outermost, at_exit))
         any_layer_acts_at_exit = true;
@@ -95,17 +135,30 @@ void registry_remove(vmmem_allocator *allocator) {
     pthread_mutex_unlock(&registry_lock);
 }
 
-vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
-    vmmem_allocator *owner = NULL;
-    pthread_mutex_lock(&registry_lock);
+/* Returns false if the search must start again. */
+static bool search_for_owner(const void *ptr, bool at_start, vmmem_allocator **owner) {
     for_each_allocator(allocator) {
         struct found_block block;
-        if (allocator_find(allocator, ptr, &block) && !block.exempt &&
-            (!at_start || block.base == ptr)) {
-            owner = allocator;
+        /* The start of such a pool's block is in process_map, where the caller has looked. */
+        if (at_start && lock_may_wait_for_device(allocator))
+            continue;
+        if (!registry_lock_allocator(allocator))
+            return false;
+        bool found = allocator_find_locked(allocator, ptr, &block);
+        allocator_unlock(allocator);
+        if (found && !block.exempt && (!at_start || block.base == ptr)) {
+            *owner = allocator;
             break;
         }
     }
+    return true;
+}
+
+vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
+    vmmem_allocator *owner = NULL;
+    pthread_mutex_lock(&registry_lock);
+    while (!search_for_owner(ptr, at_start, &owner))
+        continue;
     pthread_mutex_unlock(&registry_lock);
     return owner;
 }
@@ -113,14 +166,20 @@ vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
 /* Steps through the list with a hold on each allocator rather than with the lock, so that the
  * caller may call backends. It includes allocators with no references, which a failure may have
  * left with memory. */
-static vmmem_allocator *next_allocator(vmmem_allocator *previous) {
+static vmmem_allocator *next_allocator(vmmem_allocator *previous, const vmmem_device *device) {
     vmmem_allocator *next = NULL;
+    struct link *start = previous ? &previous->in_registry : &allocators;
     pthread_mutex_lock(&registry_lock);
-    struct link *link = previous ? previous->in_registry.next : allocators.next;
-    for (; link != &allocators && !next; link = link->next) {
+    for (struct link *link = start->next; link != &allocators && !next; link = link->next) {
         vmmem_allocator *candidate = container_of(link, vmmem_allocator, in_registry);
-        if (allocator_try_hold(candidate))
-            next = candidate;
+        if (device && !same_device(candidate->device, *device))
+            continue;
+        if (!registry_lock_allocator(candidate)) {
+            link = start;
+            continue;
+        }
+        next = allocator_hold_locked(candidate) ? candidate : NULL;
+        allocator_unlock(candidate);
     }
     pthread_mutex_unlock(&registry_lock);
     if (previous)
@@ -130,10 +189,9 @@ static vmmem_allocator *next_allocator(vmmem_allocator *previous) {
 
 size_t registry_release(const vmmem_device *device) {
     size_t total = 0;
-    for (vmmem_allocator *allocator = NULL; (allocator = next_allocator(allocator));) {
+    for (vmmem_allocator *allocator = NULL; (allocator = next_allocator(allocator, device));) {
         size_t released = 0;
-        if (!device || same_device(allocator->device, *device))
-            allocator_release(allocator, NULL, 0, &released);
+        allocator_release(allocator, NULL, 0, &released);
         total += released;
     }
     return total;

@@ -20,3 +20,8 @@ vmmem_allocator *registry_find_owner(const void *ptr, bool at_start);
 
 /* Releases the idle memory of one device's allocators, or of all if it is NULL. */
 size_t registry_release(const vmmem_device *device);
+
+/* With registry_lock, takes an allocator's lock too. If that could mean waiting for a device, it
+ * instead lets go of registry_lock for a moment and returns false; the allocator may then be gone.
+ */
+bool registry_lock_allocator(vmmem_allocator *allocator);

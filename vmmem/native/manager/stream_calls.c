@@ -1,11 +1,17 @@
 /* The calls about a live block's streams. Each goes to whichever layer knows of streams. */
-#include "core/allocator.h"
+#include "manager/alloc.h"
 #include "support/error.h"
+
+vmmem_status vmmem_record_stream_with_flags(vmmem_allocator *allocator, const void *ptr,
+                                            int device_id, void *stream, unsigned flags) {
+    TRY(check_flags(flags, STREAM_FLAGS));
+    return layer_call_or(backend_fail_no_streams(allocator->backend, stream),
+                         allocator_top(allocator), record_stream, ptr, device_id, stream, flags);
+}
 
 vmmem_status vmmem_record_peer_stream(vmmem_allocator *allocator, const void *ptr, int device_id,
                                       void *stream) {
-    return layer_call_or(backend_fail_no_streams(allocator->backend, stream),
-                         allocator_top(allocator), record_stream, ptr, device_id, stream);
+    return vmmem_record_stream_with_flags(allocator, ptr, device_id, stream, 0);
 }
 
 vmmem_status vmmem_record_stream(vmmem_allocator *allocator, const void *ptr, void *stream) {

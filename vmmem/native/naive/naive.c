@@ -113,6 +113,12 @@ static void naive_visit(struct layer *layer, block_visitor visit, void *context)
     visit_tree(live_blocks(layer), visit, context);
 }
 
+static void naive_visit_extents(struct layer *layer, extent_visitor visit, void *context) {
+    list_for_each(node, &live_blocks(layer)->nodes, struct tree_node, link) {
+        visit(context, (vmmem_extent){.ptr = (void *)node->start, .nbytes = node->nbytes});
+    }
+}
+
 static bool naive_wants_blocks_back(struct layer *layer) {
     (void)layer;
     return true;
@@ -143,6 +149,7 @@ const struct layer_ops naive_layer = {
     .free = naive_free,
     .find = naive_find,
     .visit = naive_visit,
+    .visit_extents = naive_visit_extents,
     .wants_blocks_back = naive_wants_blocks_back,
     .find_chunk = naive_find_chunk,
     .check = naive_check,

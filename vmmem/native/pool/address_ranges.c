@@ -26,19 +26,20 @@ struct span *pool_enter_range(struct pool *pool, struct arena *arena, enum zone 
     return NULL;
 }
 
-NOINLINE vmmem_status pool_add_range(struct pool *pool, struct arena *arena,
+NOINLINE vmmem_status pool_add_range(struct pool *pool, const struct arena *arena,
                                      const struct placement *placement, struct span **hole) {
     enum zone zone = zone_for(placement->size);
     /* A range starts on a page, so only a larger alignment than that needs extra room. */
     size_t needed = placement->size + saturating_sub(placement->alignment, pool_page_size(pool));
     size_t zone_bytes = 0;
     for_each_range(range, pool) {
-        zone_bytes += range->zone == zone ? range->size : 0;
+        bool is_another_streams = range->grower && range->grower != arena;
+        zone_bytes += range->zone == zone && !is_another_streams ? range->size : 0;
     }
     struct range *range;
     TRY(range_create(pool->pages.backend, needed, max_size(zone_bytes, first_range_bytes[zone]),
                      &range));
-    *hole = pool_enter_range(pool, arena, zone, range);
+    *hole = pool_enter_range(pool, &pool->shared, zone, range);
     return *hole ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
 }
 
@@ -80,9 +81,7 @@ void pool_release_unused_addresses(struct pool *pool) {
 }
 
 static void shorten_range(struct pool *pool, struct range *range) {
-    struct span *last = range->first;
-    while (last->right)
-        last = last->right;
+    struct span *last = range->last;
     if (last->kind != SPAN_FREE || last->arena != &pool->shared)
         return;
     struct window unused = whole_pages(last);

@@ -203,7 +203,9 @@ vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr
     ASSERT(is_power_of_two(request->alignment) && request->alignment >= SLOT_UNIT);
     if (!request->arena)
         request->arena = &pool->shared;
-    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE && !request->exempt;
+    /* A graph memory has no slabs, so that any block can be made again at its former address. */
+    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE &&
+                 !request->exempt && !request->arena->graph_memory;
     vmmem_status status = small ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
     /* Another hole may need fewer new pages than the one that was tried. */
     request->last_effort_may_help |= request->over_limit;

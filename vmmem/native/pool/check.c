@@ -85,6 +85,9 @@ static vmmem_status check_hole(struct pool *pool, const struct span *hole, struc
             tally->idle_runs++;
             tally->idle_pages += left_in_run;
         }
+        /* A bundle that was split between two runs could never be given back. */
+        VERIFY(!page->idle_run || index == window.first || hole->arena != &pool->shared ||
+               window.range->tags[index] != TAG_BUNDLED);
         VERIFY((page->state == PAGE_RESIDENT) == (left_in_run > 0));
         left_in_run -= left_in_run > 0;
     }
@@ -108,6 +111,7 @@ static vmmem_status check_range(struct pool *pool, const struct range *range, st
             TRY((span->kind == SPAN_SLAB ? check_slab : check_block)(pool, span, tally));
             tally->placed_bytes += span->size;
         }
+        VERIFY(span->right || span == range->last);
         left = span;
         address = span_end(span);
     }
@@ -200,7 +204,7 @@ static vmmem_status check_structures(struct pool *pool) {
     VERIFY(found.exempt_live_bytes == pool->layer.allocator->exempt_live_bytes);
     VERIFY(found.live_blocks == stats->allocs - stats->frees);
     VERIFY(found.live_bytes == stats->live_bytes);
-    VERIFY(found.idle_pages == pool->pages.idle);
+    VERIFY(found.idle_pages == pool->pages.idle + pool->pages.withheld);
     VERIFY(found.resident_pages == pool->pages.resident);
     VERIFY(found.resident_pages <= pool->pages.peak_resident);
     VERIFY(found.resident_pages <= pool_page_limit(pool));

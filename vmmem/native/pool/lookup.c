@@ -1,4 +1,4 @@
-/* Finding the live block around any address, and listing all the live blocks. */
+/* Finding the live block around any address, and listing all the live blocks or extents. */
 #include "pool/pool.h"
 
 static struct found_block block_in(const struct span *span) {
@@ -49,6 +49,26 @@ void pool_visit(struct layer *layer, block_visitor visit, void *context) {
                 visit(context, block_in(span));
             else if (span->kind == SPAN_SLAB)
                 visit_slots(span->slab, visit, context);
+        }
+    }
+}
+
+static void visit_addresses(const struct span *span, uintptr_t start, uintptr_t end,
+                            extent_visitor visit, void *context) {
+    visit(context, (vmmem_extent){(void *)start, end - start, span->arena->stream,
+                                  span->arena->graph_memory});
+}
+
+void pool_visit_extents(struct layer *layer, extent_visitor visit, void *context) {
+    ASSERT_LOCKED(layer->allocator);
+    for_each_range(range, as_pool(layer)) {
+        for (const struct span *span = range->first; span; span = span->right) {
+            struct window pages = pages_touched(range, span_start(span), span_end(span));
+            for_each_run(run, pages, PAGE_RESIDENT) {
+                visit_addresses(span, max_size(span_start(span), page_address(range, run.first)),
+                                min_size(span_end(span), page_address(range, run.end)), visit,
+                                context);
+            }
         }
     }
 }

@@ -18,12 +18,11 @@ enum { SLACK_SHARE = 32 };
 /* How far past its allowance the pool grows before it releases the free parts of pages. */
 enum { WASTE_SHARE = 16, WASTE_PAGES = 4 };
 
-/* ---- Choosing a hole ---- */
+/* A small block that lands in an idle bundle keeps all of it in use. So a bundle is at most these
+ * fractions of the block that it is made for, and of all the memory that the pool could have. */
+enum { BUNDLE_SHARE_OF_BLOCK = 4, BUNDLE_SHARE_OF_POOL = 512 };
 
-static struct span *find_hole(struct arena *arena, const struct placement *placement) {
-    return heap_find(&arena->heaps[zone_for(placement->size)], placement->size,
-                     placement->alignment);
-}
+/* ---- Choosing a hole ---- */
 
 static uintptr_t start_in(const struct span *hole, const struct placement *placement) {
     return align_up(span_start(hole), placement->alignment);
@@ -80,33 +79,21 @@ static struct span *find_hole_needing_fewest_pages(struct pool *pool, const stru
     return best;
 }
 
-/* Whether a stream that found no idle memory in its own arena should take over the shared arena.
- *
- * Holes merge only within one arena. A stream that took single holes would split the free memory
- * into pieces that stay apart, so it takes all of it. There are two exceptions, both because only
- * the shared arena's memory can be moved or given back. Segments are left there if none of them
- * fits, so that they can be exchanged for one that does. And the last effort takes nothing, so that
- * it can move those pages. */
-static bool should_take_shared_arena(struct pool *pool, const struct request *request,
-                                     const struct placement *placement) {
-    return request->effort == EFFORT_NORMAL && request->arena != &pool->shared &&
-           (pool->pages.backend->paging || find_hole(&pool->shared, placement));
-}
-
 /* Stores a hole that fits, adding a range or a segment if there is none. */
 static vmmem_status choose_hole(struct pool *pool, struct request *request,
                                 struct placement *placement, struct span **hole) {
     struct arena *arena = request->arena;
-    bool paging = pool->pages.backend->paging;
-    if (should_take_shared_arena(pool, request, placement))
-        arena_merge(pool, &pool->shared, arena);
-    *hole = request->effort == EFFORT_LAST ? find_hole_needing_fewest_pages(pool, arena, placement)
-                                           : find_hole(arena, placement);
+    if (request->effort == EFFORT_LAST)
+        *hole = find_hole_needing_fewest_pages(pool, arena, placement);
+    else if (arena == &pool->shared)
+        *hole = pool_find_hole(arena, placement);
+    else
+        TRY(pool_choose_for_stream(pool, request, placement, hole));
     if (!*hole && request->effort == EFFORT_WARM)
         return VMMEM_OUT_OF_MEMORY;
     if (!*hole)
-        TRY(paging ? pool_add_range(pool, arena, placement, hole)
-                   : pool_add_segment(pool, request, arena, placement, hole));
+        TRY(pool->pages.backend->paging ? pool_add_range(pool, arena, placement, hole)
+                                        : pool_add_segment(pool, request, arena, placement, hole));
     fit_to(*hole, placement);
     return VMMEM_OK;
 }
@@ -114,10 +101,8 @@ static vmmem_status choose_hole(struct pool *pool, struct request *request,
 /* ---- Placing ---- */
 
 /* Allocates the records that the span will need, so that nothing can fail once it has its pages. */
-static bool prepare_records(struct pool *pool, struct span *hole,
-                            const struct placement *placement) {
-    return heap_prepare(heap_of(hole)) &&
-           address_map_prepare(pool->map, start_in(hole, placement), span_size(placement));
+static bool prepare_records(struct pool *pool, struct span *hole, uintptr_t start, size_t size) {
+    return heap_prepare(heap_of(hole)) && address_map_prepare(pool->map, start, size);
 }
 
 /* If the window has a lost page, covers it with a span that is never freed, so that no later
@@ -126,8 +111,7 @@ static bool exclude_lost_page(struct pool *pool, struct span *hole, struct windo
     size_t page = pages_find_lost(window);
     if (page == window.end)
         return false;
-    heap_carve(heap_of(hole), hole, page_address(window.range, page), pool_page_size(pool),
-               SPAN_LOST);
+    pool_carve(pool, hole, page_address(window.range, page), pool_page_size(pool), SPAN_LOST);
     return true;
 }
 
@@ -150,6 +134,19 @@ static struct claim claim_for(const struct pool *pool, const struct request *req
         .allowance = page_allowance(pool, request, more),
         .limit = pool_page_limit(pool),
     };
+}
+
+/* For a claim that needs new pages. Knowing the backend's room in advance lets a full device be
+ * treated like a limit, and spares a request that cannot fit from taking all that is left. */
+static void fit_claim_to_backend(const struct pool *pool, struct claim *claim, size_t size) {
+    struct backend *backend = pool->pages.backend;
+    if (!backend->paging || !backend->paging->room)
+        return;
+    size_t room = min_size(backend->paging->room(backend), pool->layer.allocator->capacity);
+    claim->limit = min_size(claim->limit, pool->pages.resident + pool_pages_in(pool, room));
+    claim->bundle_pages = min_size(
+        pool_pages_in(pool, min_size(backend->largest_bundle, size / BUNDLE_SHARE_OF_BLOCK)),
+        claim->limit / BUNDLE_SHARE_OF_POOL);
 }
 
 struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge) {
@@ -176,30 +173,50 @@ static void make_up_for_growth(struct pool *pool, size_t resident_before, size_t
         pool_release_free_parts(pool, pool->pages.now, 2 * growth << pool->page_shift, SIZE_MAX);
 }
 
+vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct span *hole,
+                             struct part part, const struct placement *placement, bool *lost) {
+    struct window window = window_in(hole, part.start, part.end);
+    size_t absent = pages_count_absent(window), resident_before = pool->pages.resident;
+    struct claim claim = claim_for(pool, request, placement->size);
+    *lost = false;
+    request->over_limit = pages_needed(pool, window) > claim.limit;
+    if (request->over_limit || !prepare_records(pool, hole, part.start, part.end - part.start) ||
+        (absent && request->effort == EFFORT_WARM))
+        return VMMEM_OUT_OF_MEMORY;
+    claim.fill = placement->fill;
+    claim.expected = pool_expectation(hole->range, part.span_start, span_size(placement),
+                                      placement->wants_huge_pages);
+    if (absent)
+        fit_claim_to_backend(pool, &claim, placement->size);
+    vmmem_status status = pages_claim(&pool->pages, &hole->arena->idle, window, &claim);
+    if (status == VMMEM_OK) {
+        make_up_for_growth(pool, resident_before, claim.allowance);
+        return VMMEM_OK;
+    }
+    request->over_limit = pool->pages.resident + pages_count_absent(window) > pool_page_limit(pool);
+    pool_join_bundles(pool, hole, window);
+    *lost = exclude_lost_page(pool, hole, window);
+    return status;
+}
+
 /* The general case: chooses a hole, and fills its absent pages. */
 static NOINLINE vmmem_status claim_hole(struct pool *pool, struct request *request,
                                         struct placement *placement, struct span **hole) {
     TRY(choose_hole(pool, request, placement, hole));
-    struct claim claim = claim_for(pool, request, placement->size);
-    claim.fill = placement->fill;
     /* Before growing past the allowance, see whether cached slots are all that keeps pages in use.
      */
-    if (pages_needed(pool, placement->claimed) > max_size(claim.allowance, pool->pages.resident) &&
+    size_t allowance = page_allowance(pool, request, placement->size);
+    if (pages_needed(pool, placement->claimed) > max_size(allowance, pool->pages.resident) &&
         cache_drain_own(pool))
         TRY(choose_hole(pool, request, placement, hole));
 
-    for (;;) {
-        request->over_limit = pages_needed(pool, placement->claimed) > claim.limit;
-        if (request->over_limit || !prepare_records(pool, *hole, placement) ||
-            (request->effort == EFFORT_WARM && pages_count_absent(placement->claimed)))
-            return VMMEM_OUT_OF_MEMORY;
-        claim.expected = expectation_in(*hole, placement);
-        size_t resident_before = pool->pages.resident;
-        vmmem_status status =
-            pages_claim(&pool->pages, &(*hole)->arena->idle, placement->claimed, &claim);
-        if (status == VMMEM_OK)
-            make_up_for_growth(pool, resident_before, claim.allowance);
-        if (status == VMMEM_OK || !exclude_lost_page(pool, *hole, placement->claimed))
+    for (bool lost;;) {
+        uintptr_t start = start_in(*hole, placement);
+        struct part whole = {start, start + span_size(placement), start};
+        vmmem_status status = pool_claim_part(pool, request, *hole, whole, placement, &lost);
+        if (status == VMMEM_OK && (*hole)->arena != request->arena)
+            pool_note_borrowing(request->arena, *hole, placement->size);
+        if (!lost)
             return status;
         TRY(choose_hole(pool, request, placement, hole));
     }
@@ -208,13 +225,30 @@ static NOINLINE vmmem_status claim_hole(struct pool *pool, struct request *reque
 /* The common case: the best hole already has idle pages under the whole span. */
 static bool claim_warm_hole(struct pool *pool, struct arena *arena, struct placement *placement,
                             struct span **hole) {
-    *hole = find_hole(arena, placement);
-    if (unlikely(!*hole || placement->fill != FILL_ANY))
+    *hole = pool_find_hole(arena, placement);
+    if (unlikely(!*hole || (*hole)->size < placement->size || placement->fill != FILL_ANY))
         return false;
     fit_to(*hole, placement);
     struct expectation expected = expectation_in(*hole, placement);
-    return prepare_records(pool, *hole, placement) &&
+    return prepare_records(pool, *hole, start_in(*hole, placement), span_size(placement)) &&
            pages_claim_if_idle(&pool->pages, &arena->idle, placement->claimed, &expected);
+}
+
+/* For a request that names its address, which must be free in its arena. */
+static NOINLINE vmmem_status claim_address(struct pool *pool, struct request *request,
+                                           struct placement *placement, struct span **hole) {
+    struct part whole = {request->address, request->address + placement->size, request->address};
+    struct tree_node *node = address_tree_find(&pool->ranges, whole.start);
+    if (!node || !is_aligned(whole.start, GRANULE))
+        return VMMEM_INVALID_POINTER;
+    for (*hole = container_of(node, struct range, in_pool)->first; span_end(*hole) <= whole.start;)
+        *hole = (*hole)->right;
+    if ((*hole)->kind != SPAN_FREE || (*hole)->arena != request->arena ||
+        whole.end > span_end(*hole))
+        return VMMEM_INVALID_POINTER;
+    bool lost;
+    placement->claimed = window_in(*hole, whole.start, whole.end);
+    return pool_claim_part(pool, request, *hole, whole, placement, &lost);
 }
 
 /* ASan's shadow memory for a whole range would take GiBs, so addresses are poisoned only when they
@@ -260,13 +294,16 @@ vmmem_status pool_place(struct pool *pool, struct request *request, struct place
         return VMMEM_OUT_OF_MEMORY;
     allocator_note_use(pool->layer.allocator);
     struct span *hole;
-    if (unlikely(!claim_warm_hole(pool, request->arena, placement, &hole)))
+    if (unlikely(request->address))
+        TRY(claim_address(pool, request, placement, &hole));
+    else if (unlikely(!claim_warm_hole(pool, request->arena, placement, &hole)))
         TRY(claim_hole(pool, request, placement, &hole));
-    struct span *span = placement->span = heap_carve(heap_of(hole), hole, start_in(hole, placement),
-                                                     span_size(placement), placement->kind);
+    uintptr_t start = unlikely(request->address) ? request->address : start_in(hole, placement);
+    struct span *span = placement->span =
+        pool_carve(pool, hole, start, span_size(placement), placement->kind);
     span->arena = request->arena;
     pool_note_change(pool, span->range, span_start(span), span_end(span));
-    pool_count_placed(pool, placement->claimed, span->size);
+    pool_count_placed(pool, pages_touched(span->range, start, span_end(span)), span->size);
     return VMMEM_OK;
 }
 
@@ -289,8 +326,10 @@ size_t pool_gather_idle(struct pool *pool) {
                                  .alignment = pool_page_size(pool)};
     if (!all_idle.size || !pool->pages.backend->paging)
         return 0;
-    struct span *hole = find_hole(&pool->shared, &all_idle);
+    struct span *hole = pool_find_hole(&pool->shared, &all_idle);
     if (!hole && pool_add_range(pool, &pool->shared, &all_idle, &hole) != VMMEM_OK)
         return 0;
-    return pages_gather(&pool->pages, window_for(hole, &all_idle));
+    size_t moved = pages_gather(&pool->pages, window_for(hole, &all_idle));
+    pool_join_bundles(pool, hole, window_for(hole, &all_idle));
+    return moved;
 }

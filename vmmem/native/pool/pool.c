@@ -91,8 +91,14 @@ static size_t pool_compact(struct layer *layer) {
     return pool_gather_idle(pool) << pool->page_shift;
 }
 
+/* A page whose free parts are in two arenas becomes idle only when they are settled. */
 static bool pool_wants_blocks_back(struct layer *layer) {
-    return as_pool(layer)->pages.idle > pool_idle_pages_allowed(as_pool(layer));
+    struct pool *pool = as_pool(layer);
+    size_t in_use = pool_pages_in(pool, pool->placed_bytes + pool_page_size(pool) - 1);
+    size_t could_be_idle = pool->lends
+                               ? saturating_sub(pool->pages.resident - pool->pages.withheld, in_use)
+                               : pool->pages.idle;
+    return could_be_idle > pool_idle_pages_allowed(pool);
 }
 
 static bool pool_holds_addresses(struct layer *layer) {
@@ -137,6 +143,7 @@ const struct layer_ops pool_layer = {
     .resize = pool_resize,
     .find = pool_find,
     .visit = pool_visit,
+    .visit_extents = pool_visit_extents,
     .shrink = pool_shrink,
     .shorten_ranges = pool_shorten_ranges,
     .compact = pool_compact,
@@ -146,6 +153,7 @@ const struct layer_ops pool_layer = {
     .decay = pool_decay,
     .decayable_bytes = pool_decayable_bytes,
     .open_arena = pool_open_arena,
+    .arena_idle_bytes = pool_arena_idle_bytes,
     .settle_arena = pool_settle_arena,
     .close_arena = pool_close_arena,
     .read_stats = pool_read_stats,

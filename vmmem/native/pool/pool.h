@@ -4,11 +4,12 @@
  *   pool.c            the layer's operations
  *   blocks.c          allocating and freeing a block
  *   resizing.c        changing a block's size, where it stands or by moving its pages
- *   lookup.c          finding and listing the live blocks
+ *   lookup.c          finding and listing the live blocks, and the extents
  *   slab.c            small blocks, which are slots of a slab
  *   thread_cache.c    each thread's free slots; cache_table.c finds a thread's cache
  *   cache_shares.c    dividing the room for cached slots among the threads
  *   placement.c       choosing the addresses of a span, and getting pages behind them
+ *   borrowing.c       choosing them for a stream, which takes from the shared arena what it lacks
  *   auto_limit.c      refusing to grow when the system is nearly full
  *   decay.c           giving back what has been idle for long
  *   free_parts.c      giving back the free parts of pages that are in use
@@ -46,6 +47,9 @@ _Static_assert(2 * LARGEST_REQUEST < (size_t)1 << ADDRESS_BITS,
  * stream freed, on which it may still have work queued, so that only it may reuse it. */
 struct arena {
     struct link link;
+    void *stream;                      /* its handle, for the extents */
+    vmmem_graph_memory *graph_memory;  /* NULL unless the arena is a part of one */
+    size_t borrowed_bytes[ZONE_COUNT]; /* since it was last settled */
     struct idle_list idle;
     struct slab_lists slabs;
     struct heap heaps[ZONE_COUNT];
@@ -56,6 +60,7 @@ struct pool {
     struct address_map *map;
     unsigned page_shift;
     bool supports_caches;
+    bool lends;    /* whether there has been any arena but the shared one */
     bool staggers; /* whether blocks start on different cache sets */
     bool poisons;  /* in an ASan build, whether the bytes outside live blocks are poisoned */
     struct page_store pages;
@@ -102,6 +107,11 @@ struct placement {
     struct window claimed; /* the span's pages that were not in use before */
 };
 
+/* The addresses [start, end) of a span that is being placed at `span_start`. */
+struct part {
+    uintptr_t start, end, span_start;
+};
+
 static inline size_t pool_pages_in(const struct pool *pool, size_t bytes) {
     return bytes >> pool->page_shift;
 }
@@ -114,6 +124,11 @@ static inline enum zone zone_for(size_t size) { return size < MIB ? ZONE_SMALL :
 
 static inline struct heap *heap_of(const struct span *span) {
     return &span->arena->heaps[span->range->zone];
+}
+
+static inline struct span *pool_find_hole(struct arena *arena, const struct placement *placement) {
+    return heap_find(&arena->heaps[zone_for(placement->size)], placement->size,
+                     placement->alignment);
 }
 
 /* Call this for a span that was placed or freed, and for a freed slot. Only the pages at its two
@@ -166,6 +181,7 @@ vmmem_status pool_free(struct layer *layer, void *ptr);
 void *pool_resize(struct layer *layer, void *ptr, size_t nbytes);
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block);
 void pool_visit(struct layer *layer, block_visitor visit, void *context);
+void pool_visit_extents(struct layer *layer, extent_visitor visit, void *context);
 
 /* Everything below is called with the lock held. */
 
@@ -208,6 +224,11 @@ static inline bool pool_uses_caches(const struct pool *pool) {
 vmmem_status pool_place(struct pool *pool, struct request *request, struct placement *placement);
 void pool_unplace(struct pool *pool, struct span *span);
 
+/* Takes the pages of a part of a hole into use, and prepares the records for cutting it out.
+ * If a page there is lost, it excludes that from the hole and sets `*lost`. */
+vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct span *hole,
+                             struct part part, const struct placement *placement, bool *lost);
+
 /* The next four are the steps of placing, for resizing.c. */
 
 /* Whether the limits allow `more` placed bytes. If not, the request says which refused. A limit on
@@ -226,6 +247,33 @@ void pool_count_placed(struct pool *pool, struct window claimed, size_t more);
 
 /* Moves the shared arena's idle pages to consecutive addresses. Returns how many moved. */
 size_t pool_gather_idle(struct pool *pool);
+
+/* ---- borrowing.c ---- */
+
+/* For a request with an arena of its own. Stores a hole that fits, of that arena or the shared one,
+ * or NULL if there is none. */
+vmmem_status pool_choose_for_stream(struct pool *pool, struct request *request,
+                                    const struct placement *placement, struct span **hole);
+
+/* Call this before a part of a shared hole goes to another arena. */
+void pool_note_borrowing(struct arena *borrower, const struct span *hole, size_t size);
+
+static inline void rebin_if_borrower(struct span *neighbour) {
+    if (neighbour && neighbour->kind == SPAN_FREE && heap_of(neighbour)->lender)
+        heap_rebin(heap_of(neighbour), neighbour);
+}
+
+/* As heap_carve, and it keeps the bins of the hole's neighbours right. */
+static inline struct span *pool_carve(struct pool *pool, struct span *hole, uintptr_t start,
+                                      size_t size, enum span_kind kind) {
+    struct span *left = hole->left, *right = hole->right;
+    struct span *span = heap_carve(heap_of(hole), hole, start, size, kind);
+    if (unlikely(pool->lends)) {
+        rebin_if_borrower(left);
+        rebin_if_borrower(right);
+    }
+    return span;
+}
 
 /* ---- auto_limit.c ---- */
 
@@ -264,8 +312,9 @@ bool pool_release_free_parts(struct pool *pool, tick_count cutoff, size_t wanted
 struct span *pool_enter_range(struct pool *pool, struct arena *arena, enum zone zone,
                               struct range *range);
 
-/* Gets a range of addresses in which the placement fits, and stores its one hole. */
-vmmem_status pool_add_range(struct pool *pool, struct arena *arena,
+/* Gets a range of addresses in which the placement fits, and stores its one hole, which is in the
+ * shared arena. `arena` is the one that is growing. */
+vmmem_status pool_add_range(struct pool *pool, const struct arena *arena,
                             const struct placement *placement, struct span **hole);
 
 /* Destroys a range that the pool does not list, once the lock is released. */
@@ -292,6 +341,10 @@ void pool_list_segment_if_empty(struct pool *pool, struct range *segment);
 static inline void pool_hole_changed(struct pool *pool, const struct span *hole) {
     if (unlikely(!pool->pages.backend->paging))
         pool_list_segment_if_empty(pool, hole->range);
+    if (unlikely(pool->lends) && hole->arena == &pool->shared) {
+        rebin_if_borrower(hole->left);
+        rebin_if_borrower(hole->right);
+    }
 }
 
 /* ---- pool.c ---- */
@@ -316,10 +369,11 @@ static inline void pool_enforce_cache_limit(struct pool *pool) {
 
 void arena_init(struct pool *pool, struct arena *arena);
 
-/* Hands all of one arena's free memory to another. */
-void arena_merge(struct pool *pool, struct arena *from, struct arena *to);
+/* Call this when some pages of a hole have become idle. */
+void pool_join_bundles(struct pool *pool, const struct span *hole, struct window pages);
 
-struct arena *pool_open_arena(struct layer *layer);
+struct arena *pool_open_arena(struct layer *layer, void *stream, vmmem_graph_memory *memory);
+size_t pool_arena_idle_bytes(struct layer *layer, const struct arena *arena);
 void pool_settle_arena(struct layer *layer, struct arena *arena);
 void pool_close_arena(struct layer *layer, struct arena *arena);
 

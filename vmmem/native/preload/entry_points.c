@@ -6,10 +6,10 @@
 #include <malloc.h>
 #include <unistd.h>
 
-#include "preload/code_range.h"
 #include "preload/large_blocks.h"
 #include "preload/next_call.h"
 #include "preload/next_malloc.h"
+#include "support/code_range.h"
 
 /* Leaves the calling entry point with a block of the pool's, if that serves the request. */
 #define RETURN_IF_POOLED(nbytes, alignment, flags)                                                 \

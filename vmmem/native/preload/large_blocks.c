@@ -4,9 +4,9 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "preload/code_range.h"
 #include "preload/next_malloc.h"
 #include "preload/page_settings.h"
+#include "support/code_range.h"
 
 /* NULL until the constructor has run, and for good if the pool is not to be used. */
 static _Atomic(vmmem_allocator *) pool;

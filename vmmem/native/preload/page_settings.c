@@ -10,8 +10,8 @@
 
 #include <sys/mman.h>
 
-#include "preload/code_range.h"
 #include "preload/next_call.h"
+#include "support/code_range.h"
 #include "support/os.h"
 #include "vmmem.h"
 

@@ -15,8 +15,12 @@ static unsigned bin_of(size_t size) {
     return (shift << HEAP_SUBBIN_BITS) + (unsigned)(granules >> shift);
 }
 
-void heap_init(struct heap *heap) {
-    *heap = (struct heap){0};
+static size_t reach_of(const struct heap *heap, const struct span *hole) {
+    return likely(!heap->lender) ? hole->size : reach_end(heap, hole) - reach_start(heap, hole);
+}
+
+void heap_init(struct heap *heap, const struct arena *lender) {
+    *heap = (struct heap){.lender = lender};
     for (unsigned bin = 0; bin < HEAP_BINS; bin++)
         list_init(&heap->bins[bin]);
 }
@@ -62,7 +66,7 @@ void heap_drop_spares(struct heap *heap) {
 /* ---- Bins ---- */
 
 static void enter_bin(struct heap *heap, struct span *span) {
-    unsigned bin = bin_of(span->size);
+    unsigned bin = bin_of(reach_of(heap, span));
     ASSERT(span->size && is_aligned(span->size, GRANULE) && bin < HEAP_BINS);
     span->kind = SPAN_FREE;
     span->bin = bin;
@@ -82,13 +86,17 @@ static void leave_bin(struct heap *heap, struct span *span) {
         heap->occupied_levels &= ~((uint64_t)1 << bin / HEAP_SUBBINS);
 }
 
-static void resize_free(struct heap *heap, struct span *hole, uintptr_t start, uintptr_t end) {
-    hole->entry.start = start;
-    hole->size = end - start;
-    if (bin_of(hole->size) != hole->bin) {
+void heap_rebin(struct heap *heap, struct span *hole) {
+    if (bin_of(reach_of(heap, hole)) != hole->bin) {
         leave_bin(heap, hole);
         enter_bin(heap, hole);
     }
+}
+
+static void resize_free(struct heap *heap, struct span *hole, uintptr_t start, uintptr_t end) {
+    hole->entry.start = start;
+    hole->size = end - start;
+    heap_rebin(heap, hole);
 }
 
 /* The first bin from `bin` up that has a span, or HEAP_BINS. */
@@ -105,13 +113,16 @@ static unsigned next_occupied(const struct heap *heap, unsigned bin) {
     return level * HEAP_SUBBINS + (unsigned)__builtin_ctz(bins);
 }
 
-static struct span *best_in_bin(struct link *bin, size_t size, size_t alignment) {
+static struct span *best_in_bin(struct heap *heap, unsigned bin, size_t size, size_t alignment) {
     struct span *best = NULL;
+    size_t least_reach = SIZE_MAX;
     unsigned seen = 0;
-    list_for_each(span, bin, struct span, link) {
-        if (span_fits(span, size, alignment) && (!best || span->size < best->size))
-            best = span;
-        if (++seen == CANDIDATES || (best && best->size == size))
+    list_for_each(span, &heap->bins[bin], struct span, link) {
+        size_t reach = reach_of(heap, span);
+        bool fits = likely(alignment <= GRANULE) ? reach >= size : span_fits(span, size, alignment);
+        if (fits && reach < least_reach)
+            best = span, least_reach = reach;
+        if (++seen == CANDIDATES || least_reach == size)
             break;
     }
     return best;
@@ -120,7 +131,7 @@ static struct span *best_in_bin(struct link *bin, size_t size, size_t alignment)
 struct span *heap_find(struct heap *heap, size_t size, size_t alignment) {
     /* Only an alignment above the granule can make this look at more than two bins. */
     for (unsigned bin = bin_of(size); (bin = next_occupied(heap, bin)) < HEAP_BINS; bin++) {
-        struct span *span = best_in_bin(&heap->bins[bin], size, alignment);
+        struct span *span = best_in_bin(heap, bin, size, alignment);
         if (span)
             return span;
     }
@@ -145,8 +156,7 @@ static struct span *insert_before(struct heap *heap, struct span *right, uintptr
 
 static void unlink_span(struct heap *heap, struct span *span) {
     *(span->left ? &span->left->right : &span->range->first) = span->right;
-    if (span->right)
-        span->right->left = span->left;
+    *(span->right ? &span->right->left : &span->range->last) = span->left;
     recycle(heap, span);
 }
 
@@ -154,7 +164,7 @@ struct span *heap_add_range(struct heap *heap, struct arena *arena, struct range
     struct span *span = pop_spare(heap);
     *span = (struct span){
         .entry.start = range->base, .size = range->size, .range = range, .arena = arena};
-    range->first = span;
+    range->first = range->last = span;
     enter_bin(heap, span);
     return span;
 }
@@ -213,8 +223,7 @@ struct span *heap_split(struct heap *heap, struct span *span, uintptr_t end) {
     rest->entry.start = end;
     rest->size = span_end(span) - end;
     rest->left = span;
-    if (rest->right)
-        rest->right->left = rest;
+    *(rest->right ? &rest->right->left : &rest->range->last) = rest;
     span->right = rest;
     span->size -= rest->size;
     return rest;
@@ -258,7 +267,8 @@ vmmem_status heap_check(const struct heap *heap, const struct arena *arena, size
         VERIFY((heap->occupied_levels >> bin / HEAP_SUBBINS & 1) == (level != 0));
         list_for_each(span, &heap->bins[bin], struct span, link) {
             VERIFY(link_is_sound(&span->link) && span->arena == arena);
-            VERIFY(span->kind == SPAN_FREE && span->bin == bin && bin_of(span->size) == bin);
+            VERIFY(span->kind == SPAN_FREE && span->bin == bin &&
+                   bin_of(reach_of(heap, span)) == bin);
             ++*free_spans;
         }
     }

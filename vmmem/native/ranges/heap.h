@@ -15,6 +15,9 @@ _Static_assert(HEAP_LEVELS < 64 && HEAP_SUBBINS <= 32,
                "the bitmaps have a bit for each level and bin");
 
 struct heap {
+    /* NULL, or the arena that this heap's arena may borrow from. A hole's *reach* is the hole
+     * together with the lender's holes on either side of it. Holes are binned by their reach. */
+    const struct arena *lender;
     uint64_t occupied_levels;
     uint32_t occupied_bins[HEAP_LEVELS];
     struct span *spare_spans; /* chained through `right` */
@@ -22,7 +25,23 @@ struct heap {
     struct link bins[HEAP_BINS];
 };
 
-void heap_init(struct heap *heap);
+void heap_init(struct heap *heap, const struct arena *lender);
+
+static inline bool heap_may_borrow(const struct heap *heap, const struct span *neighbour) {
+    return unlikely(heap->lender) && neighbour && neighbour->kind == SPAN_FREE &&
+           neighbour->arena == heap->lender;
+}
+
+static inline uintptr_t reach_start(const struct heap *heap, const struct span *hole) {
+    return span_start(heap_may_borrow(heap, hole->left) ? hole->left : hole);
+}
+
+static inline uintptr_t reach_end(const struct heap *heap, const struct span *hole) {
+    return span_end(heap_may_borrow(heap, hole->right) ? hole->right : hole);
+}
+
+/* Call this when a hole's reach may have changed, because a neighbour has. */
+void heap_rebin(struct heap *heap, struct span *hole);
 
 /* Sets aside the records that the next heap_add_range or heap_carve needs, so they cannot fail. */
 bool heap_prepare(struct heap *heap);
@@ -40,7 +59,8 @@ static inline bool span_fits(const struct span *hole, size_t size, size_t alignm
     return align_up(span_start(hole), alignment) + size <= span_end(hole);
 }
 
-/* A hole that is close to the smallest that fits, or NULL. */
+/* A hole that is close to the smallest that fits, or NULL. Unless the alignment is above the
+ * granule, it is enough that its reach fits. */
 struct span *heap_find(struct heap *heap, size_t size, size_t alignment);
 
 /* Cuts [start, start + size) out of a hole. */

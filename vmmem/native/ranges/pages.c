@@ -32,7 +32,7 @@ void pages_add_segment(struct page_store *store, struct idle_list *list, struct 
 }
 
 void pages_remove_segment(struct page_store *store, struct window window) {
-    take_idle(store, store->shared_idle, window);
+    take_idle(store->shared_idle, window);
     store->resident -= window_pages(window);
 }
 
@@ -63,20 +63,21 @@ NOINLINE void pages_trim(struct page_store *store, size_t keep) {
     list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
         if (store->idle <= keep)
             return;
-        struct window victims = run_tail(head, store->idle - keep);
-        if (discard_resident(store, victims))
-            cut_run(store, store->shared_idle, head, victims);
+        struct window victims = run_victims(head, store->idle - keep);
+        if (window_pages(victims) && discard_resident(store, victims))
+            cut_run(store->shared_idle, head, victims);
     }
 }
 
 size_t pages_decay(struct page_store *store, tick_count cutoff, size_t most) {
     size_t discarded = 0;
     list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
-        struct window victims = run_tail(head, most - discarded);
-        if (head->changed_at > cutoff || !discard_resident(store, victims))
+        struct window victims = run_victims(head, most - discarded);
+        if (head->changed_at > cutoff || !window_pages(victims) ||
+            !discard_resident(store, victims))
             continue;
-        cut_run(store, store->shared_idle, head, victims);
-        if ((discarded += window_pages(victims)) == most)
+        cut_run(store->shared_idle, head, victims);
+        if ((discarded += window_pages(victims)) >= most)
             break;
     }
     return discarded;
@@ -114,15 +115,27 @@ static bool move_page(struct page_store *store, struct range *from_range, size_t
     return true;
 }
 
+/* The last page of a run that is in no bundle, or else no page. */
+static struct window last_single_page(const struct page *head) {
+    struct window run = run_window(head);
+    for (size_t page = run.end; page-- > run.first;)
+        if (!continues_bundle(run.range, page) && !continues_bundle(run.range, page + 1))
+            return (struct window){run.range, page, page + 1};
+    return (struct window){0};
+}
+
 static bool move_oldest(struct page_store *store, struct range *range, size_t page) {
-    ASSERT(store->shared_idle->pages);
-    struct page *head = list_first(&store->shared_idle->runs, struct page, by_age);
-    struct window from = run_tail(head, 1);
-    if (!move_page(store, from.range, from.first, range, page))
-        return false;
-    cut_run(store, store->shared_idle, head, from);
-    set_state(from, PAGE_ABSENT);
-    return true;
+    list_for_each(head, &store->shared_idle->runs, struct page, by_age) {
+        struct window from = last_single_page(head);
+        if (!window_pages(from))
+            continue;
+        if (!move_page(store, from.range, from.first, range, page))
+            return false;
+        cut_run(store->shared_idle, head, from);
+        set_state(from, PAGE_ABSENT);
+        return true;
+    }
+    return false;
 }
 
 /* Moves up to `most` idle pages to the window's absent ones, and stops at the first failure. */
@@ -159,7 +172,7 @@ static void undo_moves(struct page_store *store, struct window from, struct wind
 bool pages_move_in_use(struct page_store *store, struct window from, struct window to) {
     ASSERT(store->backend->properties.has_system_pages && all_in_state(from, PAGE_RESIDENT));
     ASSERT(window_pages(from) == window_pages(to));
-    take_idle(store, store->shared_idle, to);
+    take_idle(store->shared_idle, to);
     discard_all(store, to);
     size_t moved = 0, count = window_pages(to);
     if (all_in_state(to, PAGE_ABSENT))
@@ -178,10 +191,11 @@ bool pages_move_in_use(struct page_store *store, struct window from, struct wind
 
 /* ---- Filling ---- */
 
-static vmmem_status commit_run(struct page_store *store, struct window run) {
+static vmmem_status commit_run(struct page_store *store, struct window run, size_t bundle_pages) {
     ASSERT(all_in_state(run, PAGE_ABSENT));
     TRY(store->backend->paging->commit(store->backend, page_address(run.range, run.first),
-                                       window_pages(run), &run.range->tags[run.first]));
+                                       window_pages(run), bundle_pages,
+                                       &run.range->tags[run.first]));
     set_state(run, PAGE_RESIDENT);
     count_resident(store, run);
     if (store->backend->properties.has_system_pages)
@@ -189,9 +203,24 @@ static vmmem_status commit_run(struct page_store *store, struct window run) {
     return VMMEM_OK;
 }
 
-static vmmem_status commit_absent(struct page_store *store, struct window window) {
+/* The pages at a block's two ends stay out of bundles, which a neighbour there would keep in use.
+ */
+static vmmem_status commit_in_bundles(struct page_store *store, struct window run,
+                                      const struct claim *claim) {
+    struct window inner = overlap(run, claim->expected.inner);
+    if (claim->bundle_pages <= 1 || !window_pages(inner))
+        return commit_run(store, run, 1);
+    TRY(commit_run(store, inner, claim->bundle_pages));
+    for_each_run(end, run, PAGE_ABSENT) {
+        TRY(commit_run(store, end, 1));
+    }
+    return VMMEM_OK;
+}
+
+static vmmem_status commit_absent(struct page_store *store, struct window window,
+                                  const struct claim *claim) {
     for_each_run(run, window, PAGE_ABSENT) {
-        TRY(commit_run(store, run));
+        TRY(commit_in_bundles(store, run, claim));
         store->commits++;
     }
     return VMMEM_OK;
@@ -201,7 +230,7 @@ static vmmem_status commit_absent(struct page_store *store, struct window window
 static void promote(struct page_store *store, struct window page) {
     double start = os_seconds();
     discard_resident(store, page);
-    if (all_in_state(page, PAGE_ABSENT) && commit_run(store, page) == VMMEM_OK)
+    if (all_in_state(page, PAGE_ABSENT) && commit_run(store, page, 1) == VMMEM_OK)
         populate(page_address(page.range, page.first), OS_HUGE_PAGE);
     promotions_charge(&store->promotions, start);
 }
@@ -228,6 +257,8 @@ static void choose_backing(struct page_store *store, struct window window,
  * idle one could have served, it discards an idle one, so that the pool does not grow. */
 static vmmem_status fill(struct page_store *store, struct window window,
                          const struct claim *claim) {
+    if (store->resident - store->shared_idle->pages + pages_count_absent(window) > claim->limit)
+        return VMMEM_OUT_OF_MEMORY;
     if (claim->fill == FILL_FRESH) {
         size_t from_elsewhere = pages_count_absent(window);
         discard_all(store, overlap(window, claim->expected.inner));
@@ -249,12 +280,12 @@ static vmmem_status fill(struct page_store *store, struct window window,
         return VMMEM_OUT_OF_MEMORY;
     for (size_t page = window.first; page < window.end; page++)
         window.range->pages[page].known_zero = window.range->pages[page].state == PAGE_ABSENT;
-    return commit_absent(store, window);
+    return commit_absent(store, window, claim);
 }
 
 vmmem_status pages_claim(struct page_store *store, struct idle_list *list, struct window window,
                          const struct claim *claim) {
-    take_idle(store, list, window);
+    take_idle(list, window);
     vmmem_status status = fill(store, window, claim);
     ASSERT(status != VMMEM_OK || all_in_state(window, PAGE_RESIDENT));
     if (status != VMMEM_OK)
@@ -263,7 +294,7 @@ vmmem_status pages_claim(struct page_store *store, struct idle_list *list, struc
 }
 
 size_t pages_gather(struct page_store *store, struct window window) {
-    take_idle(store, store->shared_idle, window);
+    take_idle(store->shared_idle, window);
     size_t moved = move_into(store, window, store->shared_idle->pages);
     make_resident_pages_idle(store, store->shared_idle, window);
     return moved;
@@ -291,7 +322,7 @@ void pages_resume_after_fork(struct page_store *store) {
          * as zeros in the next child, so they are never used again. */
         if (!discard_resident(store, run))
             store->resident -= window_pages(run);
-        cut_run(store, store->shared_idle, head, run);
+        cut_run(store->shared_idle, head, run);
         set_state(run, PAGE_LOST);
     }
 }

@@ -7,6 +7,7 @@
 struct idle_list {
     struct link runs;
     size_t pages;
+    size_t *total; /* the store's `idle` or `withheld`, whichever counts these pages */
 };
 
 /* Counts are in pages. */
@@ -16,6 +17,7 @@ struct page_store {
      * that are moved or given back. */
     struct idle_list *shared_idle;
     size_t resident, idle, peak_resident;
+    size_t withheld; /* would be idle, but a graph may use them */
     uint64_t commits, moves;
     tick_count now;
     struct promotions promotions;
@@ -33,10 +35,11 @@ struct claim {
     enum fill fill;
     size_t allowance; /* grow freely to this many resident pages; past it, reuse idle ones first */
     size_t limit;     /* never have more */
+    size_t bundle_pages; /* if above 1, the block's inner pages may be bundles of up to so many */
     struct expectation expected;
 };
 
-void idle_list_init(struct idle_list *list);
+void idle_list_init(struct idle_list *list, size_t *total);
 
 /* Hands all of one list's pages to another, as its most recently used. */
 void idle_list_merge(struct idle_list *from, struct idle_list *to);
@@ -63,6 +66,10 @@ void pages_add_segment(struct page_store *store, struct idle_list *list, struct 
 
 /* Stops counting a segment whose pages are all idle. */
 void pages_remove_segment(struct page_store *store, struct window window);
+
+/* A bundle can be given back only if it lies in one run. This joins the runs that split one, within
+ * a window of a hole's whole pages. */
+void pages_join_bundles(struct window window);
 
 /* Moves idle pages from elsewhere to a free window's absent ones. Returns how many. */
 size_t pages_gather(struct page_store *store, struct window window);

@@ -86,7 +86,8 @@ struct range {
     size_t pages_reached;  /* No later page was ever in use. */
     size_t next_free_part; /* the page at which the search for free parts goes on */
     tick_count emptied_at; /* of a segment */
-    struct span *first;
+    struct span *first, *last;
+    struct arena *grower; /* the stream's arena that is growing into the last hole, or NULL */
     struct chunk segment; /* the range's memory, if the backend has no paging */
     struct deferred_call disposal;
     page_tag *tags;
@@ -136,6 +137,24 @@ static inline struct window overlap(struct window a, struct window b) {
     size_t first = max_size(a.first, b.first);
     return (struct window){a.range, first, max_size(first, min_size(a.end, b.end))};
 }
+
+static inline struct window pages_touched(struct range *range, uintptr_t start, uintptr_t end) {
+    return (struct window){range, page_at(range, start), page_at_or_after(range, end)};
+}
+
+/* Advances `*run`, which starts empty at the window's start, to the next pages in `state`. */
+static inline bool next_run(struct window window, enum page_state state, struct window *run) {
+    const struct page *pages = window.range->pages;
+    for (run->first = run->end; run->first < window.end && pages[run->first].state != state;)
+        run->first++;
+    for (run->end = run->first; run->end < window.end && pages[run->end].state == state;)
+        run->end++;
+    return run->first < run->end;
+}
+
+#define for_each_run(run, pages, state)                                                            \
+    for (struct window run = {(pages).range, (pages).first, (pages).first};                        \
+         next_run(pages, state, &run);)
 
 /* The pages that lie wholly in `hole` and that [start, end) touches: those that a block there
  * takes into use, or leaves idle. */

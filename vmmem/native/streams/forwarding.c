@@ -11,7 +11,8 @@ static vmmem_status chunk_around(struct layer *layer, const void *ptr, struct ch
 }
 
 static vmmem_status forward_record(struct layer *layer, const void *ptr, int device_id,
-                                   void *stream) {
+                                   void *stream, unsigned flags) {
+    (void)flags;
     struct backend *backend = layer->allocator->backend;
     struct chunk chunk;
     TRY(chunk_around(layer, ptr, &chunk));

@@ -13,8 +13,24 @@ static bool streams_init(struct layer *layer) {
     ASSERT(backend->streams);
     self->uses_arenas = backend->properties.stream_ordered && layer_with(layer->inner, open_arena);
     address_tree_init(&self->live);
-    list_init(&self->streams);
+    address_tree_init(&self->streams);
+    list_init(&self->graph_memories);
+    list_init(&self->capture_scopes);
     return true;
+}
+
+/* The pool has no ranges by now, so the arenas that remain are empty. */
+static void streams_destroy(struct layer *layer) {
+    struct stream_layer *self = as_stream_layer(layer);
+    allocator_lock(layer->allocator);
+    graph_memories_destroy(self);
+    for_each_state(state, self) { stream_state_destroy(self, state); }
+    allocator_unlock(layer->allocator);
+}
+
+static vmmem_status fail_capturing(const char *action, void *handle, const char *advice) {
+    return fail(VMMEM_DEVICE_ERROR, "cannot %s stream %p during a stream capture%s", action, handle,
+                advice);
 }
 
 /* ---- Allocating ---- */
@@ -35,11 +51,11 @@ static vmmem_status try_inner(struct layer *layer, struct request *request, enum
  * in both steps, so another thread may make the same memory pending again in between. A failure is
  * therefore believed only if no other call overlapped with the two steps. */
 static vmmem_status try_after_collecting(struct stream_layer *self, struct request *request,
-                                         const struct stream_state *requester, void **ptr) {
+                                         struct stream_state *requester, void **ptr) {
     bool last = request->effort == EFFORT_LAST;
     for (int tries = 1;; tries++) {
         uint64_t ended_before = self->calls_ended;
-        TRY(pending_collect(self, last ? COLLECT_ALL : COLLECT_SETTLE, requester));
+        TRY(last ? collect(self, COLLECT_ALL) : collect_some(self, requester));
         vmmem_status status = try_inner(&self->layer, request, request->effort, ptr);
         bool alone = self->calls_begun == ended_before + 1;
         if (status != VMMEM_OUT_OF_MEMORY || !last || alone || tries == CONTENDED_TRIES)
@@ -50,23 +66,30 @@ static vmmem_status try_after_collecting(struct stream_layer *self, struct reque
     }
 }
 
+/* The addresses may be those of a block that is still pending. */
+static vmmem_status try_address(struct stream_layer *self, struct request *request, void **ptr) {
+    vmmem_status status = try_inner(&self->layer, request, EFFORT_WARM, ptr);
+    if (status == VMMEM_INVALID_POINTER) {
+        TRY(collect(self, COLLECT_ALL));
+        status = try_inner(&self->layer, request, EFFORT_WARM, ptr);
+    }
+    if (status == VMMEM_INVALID_POINTER)
+        return fail(status, "the %zu bytes at %p are not free in this graph memory, for stream %p",
+                    request->nbytes, (void *)request->address, request->stream);
+    return status;
+}
+
 /* Gets memory for a new block, and enters it among the live ones. */
 static vmmem_status give_memory(struct stream_layer *self, struct request *request,
                                 struct tracked_block *block) {
     struct layer *layer = &self->layer;
-    struct stream_state *state = block->allocation_stream;
     ASSERT_LOCKED(layer->allocator);
-    ASSERT(state || !self->uses_arenas);
-    if (self->uses_arenas && !state->arena &&
-        !(state->arena = layer_call(layer->inner, open_arena)))
-        return VMMEM_OUT_OF_MEMORY;
-    request->arena = state ? state->arena : NULL;
-
-    /* Polling an event is a driver call, so none is polled while idle memory will do. */
+    /* Asking about a stream is a driver call, so none is asked about while idle memory will do. */
     void *ptr;
-    vmmem_status status = try_inner(layer, request, EFFORT_WARM, &ptr);
+    vmmem_status status = unlikely(request->address) ? try_address(self, request, &ptr)
+                                                     : try_inner(layer, request, EFFORT_WARM, &ptr);
     if (status == VMMEM_OUT_OF_MEMORY)
-        status = try_after_collecting(self, request, state, &ptr);
+        status = try_after_collecting(self, request, block->arena_stream, &ptr);
     TRY(status);
 
     block->node = (struct tree_node){.start = (uintptr_t)ptr, .nbytes = request->nbytes};
@@ -80,39 +103,84 @@ static vmmem_status give_memory(struct stream_layer *self, struct request *reque
     return VMMEM_OUT_OF_MEMORY;
 }
 
+static NOINLINE vmmem_status choose_graph_arena(struct stream_layer *self, struct request *request,
+                                                struct tracked_block *block) {
+    const struct stream *stream = &block->allocation.stream;
+    bool is_origin = false;
+    if ((block->graph_memory = request->graph_memory))
+        block->graph_memory->references++;
+    else if (!(block->graph_memory = graph_memory_of_capture(self, stream, &is_origin)))
+        return fail_capturing("allocate on", request->stream,
+                              self->uses_arenas ? ", unless it uses a graph memory of this pool"
+                                                : "");
+    request->arena = graph_memory_arena(block->graph_memory, stream, is_origin);
+    return request->arena ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
+}
+
+static vmmem_status choose_stream_arena(struct stream_layer *self, struct request *request,
+                                        struct tracked_block *block) {
+    struct stream_state *state = block->arena_stream = block->allocation.state;
+    state->references++;
+    if (unlikely(!state->arena)) {
+        if (!(state->arena = layer_call(self->layer.inner, open_arena, state->stream.handle, NULL)))
+            return VMMEM_OUT_OF_MEMORY;
+        /* A program that makes a stream for each request may never run short of idle memory. Its
+         * finished streams would then pile up. */
+        TRY(collect_some(self, state));
+    }
+    request->arena = state->arena;
+    return VMMEM_OK;
+}
+
+/* Whether or not it succeeds, the block has a reference to each thing that it then points to. */
+static vmmem_status put_on_stream(struct stream_layer *self, struct request *request,
+                                  struct tracked_block *block, bool capturing) {
+    struct use *use = &block->allocation;
+    use->block = block;
+    TRY(stream_state_open(self, &use->stream, &use->state));
+    list_append(&block->uses, &use->link);
+    if (unlikely(capturing || request->graph_memory))
+        return choose_graph_arena(self, request, block);
+    return self->uses_arenas ? choose_stream_arena(self, request, block) : VMMEM_OK;
+}
+
+static void abandon(struct stream_layer *self, struct tracked_block *block) {
+    if (block->allocation.state)
+        stream_state_unref(self, block->allocation.state);
+    if (block->arena_stream)
+        stream_state_unref(self, block->arena_stream);
+    if (block->graph_memory)
+        block->graph_memory->references--;
+    free(block);
+}
+
 static vmmem_status streams_alloc(struct layer *layer, struct request *request, void **ptr) {
     struct stream_layer *self = as_stream_layer(layer);
     struct backend *backend = layer->allocator->backend;
-    bool on_stream = request->stream || backend->properties.has_default_stream;
-    struct stream stream;
+    bool on_stream = request->stream || backend->properties.has_default_stream, capturing = false;
+    struct stream stream = {0};
+    ASSERT(on_stream || !self->uses_arenas);
     request->last_effort_may_help = true; /* it waits for the pending blocks */
+    request->arena = NULL;
     if (backend->ready)
         TRY(backend->ready(backend));
     if (on_stream)
-        TRY(identify_uncaptured(layer, request->stream, "allocate on", &stream));
-    struct tracked_block *block = calloc(1, sizeof *block);
+        TRY(identify_stream(layer, request->stream, request->stream_flags, &stream, &capturing));
+    struct tracked_block *block = malloc(sizeof *block);
     if (!block)
         return VMMEM_OUT_OF_MEMORY;
+    *block = (struct tracked_block){.allocation.stream = stream};
     list_init(&block->uses);
 
     allocator_lock(layer->allocator);
     self->calls_begun++;
-    struct stream_state *state = NULL;
-    vmmem_status status = on_stream ? stream_state_open(self, &stream, &state) : VMMEM_OK;
-    if (status == VMMEM_OK) {
-        block->allocation_stream = state;
-        status = !state || add_use(block, state, &stream) ? give_memory(self, request, block)
-                                                          : VMMEM_OUT_OF_MEMORY;
-    }
-    if (status == VMMEM_OK) {
+    vmmem_status status = on_stream ? put_on_stream(self, request, block, capturing) : VMMEM_OK;
+    if (status == VMMEM_OK)
+        status = give_memory(self, request, block);
+    if (status == VMMEM_OK)
         *ptr = (void *)block->node.start;
-    } else {
-        if (!list_is_empty(&block->uses))
-            remove_use(self, list_first(&block->uses, struct use, link));
-        if (block->allocation_stream)
-            stream_state_unref(self, block->allocation_stream);
-        free(block);
-    }
+    else
+        abandon(self, block);
     self->calls_ended++;
     allocator_unlock(layer->allocator);
     return status;
@@ -133,13 +201,13 @@ static vmmem_status streams_free(struct layer *layer, void *ptr) {
     address_tree_remove(&self->live, node);
     count_free(&layer->stats, node->nbytes);
     allocator_note_freed(allocator, node->nbytes);
-    pending_add(self, container_of(node, struct tracked_block, node));
+    free_tracked_block(self, container_of(node, struct tracked_block, node));
 
     /* After the last block of an allocator with no references, no later call would collect. */
     if (!allocator->references && list_is_empty(&self->live.nodes))
-        pending_collect(self, COLLECT_ALL, NULL);
+        collect(self, COLLECT_ALL);
     else if (layer_call_or(false, layer->inner, wants_blocks_back))
-        pending_collect(self, COLLECT_SETTLE, NULL);
+        collect_some(self, NULL);
     self->calls_ended++;
     allocator_unlock(allocator);
     return VMMEM_OK;
@@ -157,7 +225,7 @@ static size_t streams_decayable_bytes(struct layer *layer) {
 
 static vmmem_status streams_collect(struct layer *layer, enum collection collection) {
     allocator_lock(layer->allocator);
-    vmmem_status status = pending_collect(as_stream_layer(layer), collection, NULL);
+    vmmem_status status = collect(as_stream_layer(layer), collection);
     allocator_unlock(layer->allocator);
     return status;
 }
@@ -166,21 +234,24 @@ static vmmem_status streams_finish_stream(struct layer *layer, void *handle) {
     struct stream_layer *self = as_stream_layer(layer);
     struct stream stream;
     struct stream_state *state;
-    TRY(identify_uncaptured(layer, handle, "release", &stream));
+    bool capturing;
+    TRY(identify_stream(layer, handle, 0, &stream, &capturing));
+    if (capturing)
+        return fail_capturing("release", handle, "");
     allocator_lock(layer->allocator);
     vmmem_status status = stream_state_open(self, &stream, &state);
     if (status == VMMEM_OK) {
-        status = pending_finish_stream(self, state, &stream);
+        status = collect_stream(self, state, &stream);
         stream_state_unref(self, state);
     }
-    /* A capturing stream cannot be asked for its id. Uses that were recorded during a capture are
-     * therefore in a second state, under the stream's alias. */
+    /* A framework's stream, and one that was capturing, were not asked for their ids. They are in a
+     * second state, under the stream's alias. */
     if (status == VMMEM_OK && (state = stream_state_find(self, stream.alias))) {
-        status = pending_finish_stream(self, state, &stream);
+        status = collect_stream(self, state, &stream);
         stream_state_unref(self, state);
     }
     if (status == VMMEM_OK)
-        status = pending_collect(self, COLLECT_SETTLE, NULL);
+        status = collect(self, COLLECT_SETTLE);
     allocator_unlock(layer->allocator);
     return status;
 }
@@ -217,14 +288,15 @@ static vmmem_status streams_check(struct layer *layer) {
         struct found_block inner;
         VERIFY(layer_call(layer->inner, find, block->node.start, &inner));
         VERIFY((uintptr_t)inner.base == block->node.start && inner.nbytes == block->node.nbytes);
-        VERIFY(!block->allocation_stream ||
-               list_first(&block->uses, struct use, link)->state == block->allocation_stream);
+        VERIFY(!block->allocation.state ||
+               list_first(&block->uses, struct use, link) == &block->allocation);
+        VERIFY(!!block->arena_stream + !!block->graph_memory == self->uses_arenas);
     }
-    list_for_each(state, &self->streams, struct stream_state, link) {
-        VERIFY(state->references || state->arena_event);
+    for_each_state(state, self) {
+        VERIFY(state->finished <= state->recorded && state->recorded <= self->now);
+        VERIFY(state->references || state->last_free);
         TRY(check_freed_uses(state, &state->waiting));
         TRY(check_freed_uses(state, &state->captured));
-        TRY(check_freed_uses(state, &state->failed));
     }
     return VMMEM_OK;
 }
@@ -242,8 +314,10 @@ const struct layer_ops stream_layer = {
     .erase_stream = streams_erase,
     .get_stream = streams_get,
     .in_same_stream = streams_in_same,
+    .distrust_handles = streams_distrust_handles,
     .finish_stream = streams_finish_stream,
     .read_stats = streams_read_stats,
     .check = streams_check,
     .collect = streams_collect,
+    .destroy = streams_destroy,
 };

@@ -9,114 +9,227 @@
  *
  * The shortcut: work on one stream runs in order, so a stream can safely reuse what it freed
  * itself. If the inner layer has arenas, each stream gets one. A freed block then waits only for
- * its other streams, and goes back to the arena of the stream that it was allocated on. That arena
- * is settled, which lets every stream use its memory, once the stream's latest event has been
- * reached.
+ * its other streams, and goes back to the arena of the stream that it was allocated on. That needs
+ * no event. Only when another stream runs short, or memory is released, does the layer find out
+ * whether the stream's work has ended. If so it settles the arena, which lets every stream use it.
  *
  * For example, a block is allocated on A, also used on B, and freed. It is pending until B's event
- * is reached. From then on A may reuse it. Any other stream must wait for A's event too.
+ * is reached. From then on A may reuse it. Any other stream must wait for A's work too.
  *
- *   stream_layer.c   allocating and freeing, and the layer's other operations
+ *   stream_layer.c   allocating, and the layer's small operations
  *   block_streams.c  which streams use a live block
- *   pending.c        each stream's events, and the freed blocks that wait for them
+ *   freeing.c        what a freed block must wait for
+ *   stream_states.c  what is known of each stream, and its events
+ *   collecting.c     finding out whose work has ended
+ *   graph_memory.c   keeping apart the memory that graphs use
  *
  * The allocator's lock guards all the state. It is released around every call to the backend. */
 #pragma once
 
 #include "core/allocator.h"
 
+/* The layer's clock, which advances with each free. Work is *from before* a moment if it was queued
+ * before the free that had that number. The clock is always read before the backend is asked about
+ * a stream, so an answer holds for all the stream's work from before that reading. */
+typedef uint64_t moment;
+
 struct stream_layer {
     struct layer layer;
     bool uses_arenas;
-    struct address_tree live; /* of tracked_block */
-    struct link streams;      /* of stream_state */
-    uint64_t last_sequence;
+    struct address_tree live;    /* of tracked_block */
+    struct address_tree streams; /* of stream_state, by id */
+    struct link graph_memories;
+    struct link capture_scopes; /* the latest first */
+    moment now;
+    /* The work from before these has ended: on the allocator's whole device, and on all the
+     * framework's streams. */
+    moment device_finished, frameworks_finished;
+    uint64_t polls;
     uint64_t calls_begun, calls_ended; /* allocations and frees */
 };
 
-/* An event of the backend's, shared by everything that is waiting for it. */
-struct event {
-    void *handle;
-    size_t references;
-    /* Events are numbered just before they are recorded. Once an event is reached, so is all the
-     * work that was on its stream when any event with a lower number was asked for. */
-    uint64_t sequence;
-    bool reached;
-    struct deferred_call disposal;
-};
-
-/* What the layer knows of one stream. It lasts while it has references or an arena event. */
+/* What the layer knows of one stream. It lasts while it has references, or its arena has memory
+ * that work may be using. */
 struct stream_state {
-    struct link link;
-    struct stream stream; /* The program may since have destroyed it, unless it is always valid. */
+    struct tree_node by_id;
+    struct stream stream;
     size_t references;
-    struct arena *arena;       /* NULL until a block is allocated on the stream */
-    struct event *arena_event; /* follows all work on the arena's memory; NULL if there is none */
+    struct arena *arena; /* NULL until a block is allocated on the stream */
+    moment last_free;    /* of a block that belongs to the arena */
+    moment recorded;     /* The stream's events follow all its work from before this. */
+    moment finished;     /* All its work from before this has ended. */
+    uint64_t polled_at;  /* the layer's `polls`, when an allocation last asked about it */
+    struct link events;  /* oldest first */
 
     /* The stream's uses of freed blocks. */
-    struct link waiting;  /* have an event; oldest first */
-    struct link captured; /* freed while the stream captured, so a graph may use them again */
-    struct link failed;   /* recording their event failed */
+    struct link waiting;  /* until the work from before the free has ended; oldest first */
+    struct link captured; /* freed while the stream captured, with no graph memory in use */
+    struct deferred_call disposal;
 };
 
 /* One stream's use of one block. It holds a reference to the stream's state. */
 struct use {
-    struct link link; /* in the block's list while that is live, and then in one of the stream's */
+    struct link link; /* in the block's list while that is live, and then where it waits */
     struct tracked_block *block;
     struct stream_state *state;
     struct stream stream;
-    /* The record is allocated together with the use, so that a free never needs memory. */
-    struct event *event;
+    moment freed_at;
 };
 
 struct tracked_block {
     struct tree_node node;
-    /* Holds a reference. NULL for host memory that was allocated on no stream. */
-    struct stream_state *allocation_stream;
-    struct link uses;  /* the allocation stream's comes first */
+    /* Its state is NULL for host memory that was allocated on no stream. */
+    struct use allocation;
+    /* The block holds a reference to whichever of these it will return to, if any. */
+    struct stream_state *arena_stream;
+    vmmem_graph_memory *graph_memory;
+    struct link uses;
     size_t unfinished; /* once freed: its uses that are not over, plus one during the free itself */
+};
+
+struct vmmem_graph_memory {
+    struct link link;
+    struct stream_layer *layer;
+    size_t references; /* its blocks, and the calls that are using it */
+    size_t scopes;
+    bool released;
+    moment last_change; /* its release, or a later free of one of its blocks */
+    struct link arenas;
+    /* Uses of freed blocks by streams that were capturing for this memory. Its own blocks wait for
+     * the capture to end. Any other block must last as long as the graphs do. */
+    struct link until_end, until_release;
 };
 
 static inline struct stream_layer *as_stream_layer(struct layer *layer) {
     return container_of(layer, struct stream_layer, layer);
 }
 
-/* ---- block_streams.c ---- */
+static inline const struct stream_ops *stream_ops_of(const struct stream_layer *self) {
+    return self->layer.allocator->backend->streams;
+}
 
-/* Without the lock. Identifies a stream of the allocator's own device, and fails if it is
- * capturing. `action` is for the message. */
-vmmem_status identify_uncaptured(struct layer *layer, void *handle, const char *action,
-                                 struct stream *stream);
+static inline vmmem_allocator *graph_memory_pool(const vmmem_graph_memory *memory) {
+    return memory->layer->layer.allocator;
+}
 
-/* With the lock. */
-bool add_use(struct tracked_block *block, struct stream_state *state, const struct stream *stream);
-void remove_use(struct stream_layer *self, struct use *use);
+/* With the lock, which it releases while it calls one of the backend's stream_ops. */
+#define ask_backend(self, operation, ...)                                                          \
+    ({                                                                                             \
+        allocator_unlock((self)->layer.allocator);                                                 \
+        __auto_type answer =                                                                       \
+            stream_ops_of(self)->operation((self)->layer.allocator->backend, __VA_ARGS__);         \
+        allocator_lock((self)->layer.allocator);                                                   \
+        answer;                                                                                    \
+    })
+
+#define for_each_state(state, self)                                                                \
+    list_for_each(state, &(self)->streams.nodes, struct stream_state, by_id.link)
+
+/* ---- block_streams.c: all without the lock ---- */
+
+/* Identifies a stream of the allocator's own device. */
+vmmem_status identify_stream(struct layer *layer, void *handle, unsigned flags,
+                             struct stream *stream, bool *capturing);
 
 /* Operations of the layer. */
-vmmem_status streams_record(struct layer *layer, const void *ptr, int device_id, void *handle);
+vmmem_status streams_record(struct layer *layer, const void *ptr, int device_id, void *handle,
+                            unsigned flags);
 vmmem_status streams_erase(struct layer *layer, const void *ptr, void *handle);
 vmmem_status streams_get(struct layer *layer, const void *ptr, void **handle);
 vmmem_status streams_in_same(struct layer *layer, const void *ptr, void *handle, bool *same);
+void streams_distrust_handles(struct layer *layer, const void *ptr);
 
-/* ---- pending.c: all with the lock ---- */
+/* Everything below is called with the lock, and may release it for a while unless it says not. */
 
-/* A new reference to a stream's state, or NULL if there is none. */
+/* ---- freeing.c ---- */
+
+/* Takes over a block that has just been removed from the live ones. */
+void free_tracked_block(struct stream_layer *self, struct tracked_block *block);
+
+/* The use must be on no list. */
+void finish_use(struct stream_layer *self, struct use *use);
+
+/* Keeps the lock. Has each use of a list wait for its stream's work from before the free. */
+void make_uses_wait(struct link *uses);
+
+/* ---- stream_states.c ---- */
+
+/* These two keep the lock. The first gives a new reference, or NULL if there is no such state. */
 struct stream_state *stream_state_find(struct stream_layer *self, uint64_t id);
 void stream_state_unref(struct stream_layer *self, struct stream_state *state);
-
-/* Each of the rest may release the lock for a while. */
 
 /* As stream_state_find, but creates the state. Fails if the stream is of another device. */
 vmmem_status stream_state_open(struct stream_layer *self, const struct stream *stream,
                                struct stream_state **state);
 
-/* Takes over a block that has just been removed from the live ones. */
-void pending_add(struct stream_layer *self, struct tracked_block *block);
+/* Keeps the lock. For the end of the allocator. */
+void stream_state_destroy(struct stream_layer *self, struct stream_state *state);
 
-/* `requester` is the stream that is allocating, or NULL. */
-vmmem_status pending_collect(struct stream_layer *self, enum collection collection,
-                             const struct stream_state *requester);
+/* The moment of the latest free that waits for the stream, or 0. */
+static inline moment latest_waiting(const struct stream_state *state) {
+    return list_is_empty(&state->waiting)
+               ? 0
+               : container_of(state->waiting.prev, struct use, link)->freed_at;
+}
+
+/* Whether work may still be using the free memory in the stream's arena. */
+static inline bool arena_is_busy(const struct stream_layer *self,
+                                 const struct stream_state *state) {
+    return state->last_free >
+           (state->stream.is_framework ? self->frameworks_finished : state->finished);
+}
+
+/* Keeps the lock. */
+void stream_note_finished(struct stream_layer *self, struct stream_state *state, moment finished);
+
+/* `stream` has a valid handle. An event that no block waits for gives way to the next. */
+enum record_result stream_record_event(struct stream_layer *self, struct stream_state *state,
+                                       const struct stream *stream, bool block_waits);
+
+/* Polls the stream's events in order, until `goal` is finished or one has not been reached. */
+vmmem_status stream_poll_events(struct stream_layer *self, struct stream_state *state, moment goal,
+                                bool wait);
+
+/* ---- collecting.c ---- */
+
+vmmem_status collect(struct stream_layer *self, enum collection collection);
+
+/* As COLLECT_SETTLE, but with a bound on the calls to the backend however many streams are busy.
+ * `requester` is the stream that is allocating, or NULL. */
+vmmem_status collect_some(struct stream_layer *self, struct stream_state *requester);
 
 /* Waits for all of one stream's uses, captured ones included. `stream` has a valid handle. */
-vmmem_status pending_finish_stream(struct stream_layer *self, struct stream_state *state,
-                                   const struct stream *stream);
+vmmem_status collect_stream(struct stream_layer *self, struct stream_state *state,
+                            const struct stream *stream);
+
+/* Waits for the whole device, if released graph memory needs that. */
+vmmem_status wait_for_released_graphs(struct stream_layer *self);
+
+/* ---- graph_memory.c ---- */
+
+/* A new reference to the graph memory that a capturing stream allocates from, or NULL. It stores
+ * whether that was begun with this very stream. */
+vmmem_graph_memory *graph_memory_of_capture(struct stream_layer *self, const struct stream *stream,
+                                            bool *is_origin);
+
+/* Each of the rest keeps the lock. */
+
+/* A new reference to a graph memory whose capture was announced, `preferred` if it can; or NULL. */
+vmmem_graph_memory *graph_memory_announced(struct stream_layer *self,
+                                           vmmem_graph_memory *preferred);
+
+/* The arena for a stream, or for the origin of each capture. NULL if there is no memory. */
+struct arena *graph_memory_arena(vmmem_graph_memory *memory, const struct stream *stream,
+                                 bool is_origin);
+
+bool graph_memories_need_device_wait(struct stream_layer *self);
+
+/* Settles the released graph memories whose last launches are known to have ended. */
+void graph_memories_collect(struct stream_layer *self);
+
+/* For the end of the allocator. */
+void graph_memories_destroy(struct stream_layer *self);
+
+/* ---- stream_layer.c ---- */
+
+extern const struct layer_ops stream_layer;

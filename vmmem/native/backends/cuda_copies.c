@@ -1,0 +1,40 @@
+/* Copies and fills. */
+#include "backends/cuda.h"
+#include "support/error.h"
+
+/* Work on the legacy stream would break a capture that it had to wait for. */
+static vmmem_status check_usable(void *stream) {
+    return cuda_explicit_handle(stream) == CU_LEGACY_STREAM ? cuda_refuse_if_capturing(stream)
+                                                            : VMMEM_OK;
+}
+
+static vmmem_status queue_copy(vmmem_device dst_device, cu_u64 dst, vmmem_device src_device,
+                               cu_u64 src, size_t nbytes, void *stream) {
+    TRY(check_usable(stream));
+    if (dst_device.type != VMMEM_CUDA || src_device.type != VMMEM_CUDA ||
+        dst_device.id == src_device.id)
+        return CU(cuMemcpyAsync, dst, src, nbytes, stream);
+    /* This also works between devices that cannot be peers. */
+    struct cuda_device *to, *from;
+    TRY(cuda_device_open(dst_device.id, &to));
+    TRY(cuda_device_open(src_device.id, &from));
+    return CU(cuMemcpyPeerAsync, dst, to->context, src, from->context, nbytes, stream);
+}
+
+vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
+                             const void *src, size_t nbytes, int device_id, void *stream) {
+    struct cuda_scope scope;
+    TRY(cuda_enter_for_stream(device_id, stream, &scope));
+    return cuda_leave(&scope, nbytes ? queue_copy(dst_device, (cu_u64)dst, src_device, (cu_u64)src,
+                                                  nbytes, cuda_explicit_handle(stream))
+                                     : VMMEM_OK);
+}
+
+vmmem_status cuda_zero(struct backend *self, void *ptr, size_t nbytes, void *stream) {
+    struct cuda_scope scope;
+    TRY(cuda_enter(self->device.id, &scope));
+    vmmem_status status = CU(cuMemsetD8Async, (cu_u64)ptr, 0, nbytes, cuda_explicit_handle(stream));
+    if (status == VMMEM_OK && !stream)
+        status = CU(cuStreamSynchronize, CU_LEGACY_STREAM);
+    return cuda_leave(&scope, status);
+}
