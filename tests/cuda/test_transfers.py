@@ -221,6 +221,20 @@ def test_an_import_goes_back_only_after_the_work_on_its_stream(gpu_pool, streams
     assert not zeros.numpy().any()
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_queued_copy_does_not_involve_the_legacy_stream(gpu_pool, streams, foreign):
+    stream, unrelated = streams[0], gpu_pool.empty(4)
+    source, target = (gpu_pool.empty(4, zero=True, stream=stream) for _ in range(2))
+    queue_fill(unrelated, 1, None)
+    target.copyfrom(Producer(source) if foreign else source, stream=stream)
+    del source
+    assert not peek(target, stream).any()
+    assert gpu_pool.stats().pending_bytes == 0
+    with witness.context():
+        assert driver.cuStreamQuery(0) == (driver.CUresult.CUDA_ERROR_NOT_READY,)
+
+
 def test_a_bare_handle_need_only_outlive_the_import(gpu_pool):
     x, bare = vmmem.array(VALUES, allocator=gpu_pool), witness.new_bare_stream()
     row = vmmem.from_dlpack(x.view(6, offset=24), stream=bare)

@@ -6,26 +6,32 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vmmem.devices import Device, DeviceLike, is_host
+from vmmem.devices import CUDA, Device, DeviceLike, is_host
 from vmmem.dtypes import DataType, DTypeLike, numpy_scalar
 from vmmem.errors import InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import conversion, host_copies, packing, transfers
-from vmmem.storage.dlpack import from_dlpack, is_ndarray, lazy_operations
+from vmmem.storage.dlpack import declared_device, from_dlpack, is_ndarray, lazy_operations
 from vmmem.storage.host_views import numpy_shape, raw_view, typed_view
+from vmmem.streams import device_id_of
 
 if TYPE_CHECKING:
     from vmmem.allocators import Allocator
     from vmmem.storage.ndarray import NDArray
 
 
-def _import_if_tensor(data: object) -> object:
+def _import_if_tensor(data: Any, stream: object = None) -> object:
     """Use DLPack for another library's tensor, whose dtype or device NumPy may not know."""
+    if is_ndarray(data):  # A view keeps its memory, even if the scratch block of `data` ends.
+        return _ext.strided_view(data.storage, data.offset, data.shape, data.strides, data.dtype)
     if not hasattr(data, "__dlpack__") or isinstance(data, np.ndarray):
         return data
     for resolve in lazy_operations(data):
         data = getattr(data, resolve)()
-    return from_dlpack(data)
+    # Going by way of the legacy stream would hold up a queued copy, and cannot be captured.
+    device = declared_device(data)
+    suits = device.type == CUDA and device.id == device_id_of(stream)
+    return from_dlpack(data, stream=stream if suits else None)
 
 
 def _write_packed(target: NDArray, values: np.ndarray[Any, Any], stream: object) -> None:
@@ -62,7 +68,7 @@ def copy_into(target: NDArray, src: object, stream: object) -> None:
     if target.readonly:
         raise InvalidValueError(f"cannot copy to {target!r}: it is read-only")
     may_convert = not is_ndarray(src)
-    src = _import_if_tensor(src)
+    src = _import_if_tensor(src, stream)
     if is_ndarray(src) and (src.dtype == target.dtype or not may_convert):
         _require_shape(src.shape, target.shape)
         if src.dtype != target.dtype:

@@ -116,6 +116,11 @@ def lazy_operations(tensor: object) -> list[str]:
     ]
 
 
+def declared_device(producer: Any) -> Device:
+    declares = hasattr(producer, "__dlpack_device__")
+    return Device(*producer.__dlpack_device__()) if declares else cpu()
+
+
 def _device_for_managed(device_id: int, stream: object) -> Device:
     """Any device can use managed memory, so it counts as that of the stream that is to use it."""
     unordered = isinstance(stream, int) and stream == -1
@@ -129,9 +134,9 @@ def _request_capsule(producer: Any, stream: object) -> object:
             "cannot share a tensor that is lazily negated or conjugated, because its memory holds "
             f"other values; call its {resolve}() first, or copy it with vmmem.array"
         )
-    place = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else cpu()
-    is_managed = place[0] == _CUDA_MANAGED
-    device = _device_for_managed(place[1], stream) if is_managed else Device(*place)
+    device = declared_device(producer)
+    if is_managed := device.type == _CUDA_MANAGED:
+        device = _device_for_managed(device.id, stream)
     consumer = _consumer_stream(stream, device)
     # Naming no stream means the legacy one too. NumPy can hold managed memory, and refuses any.
     names_stream = device.type == CUDA and not (is_managed and stream is None)
