@@ -7,7 +7,16 @@ from vmmem import tracing as tracing
 from vmmem.allocators import Allocator, AllocatorType, NaiveAllocator, PooledAllocator, Stats
 from vmmem.backends import Backend, register_backend
 from vmmem.buffers import Buffer
-from vmmem.devices import Device, MemoryInfo, cpu, cuda, cuda_device_count, cuda_memory_info, pinned
+from vmmem.devices import (
+    Device,
+    MemoryInfo,
+    cpu,
+    cuda,
+    cuda_device_count,
+    cuda_enable_peer_access,
+    cuda_memory_info,
+    pinned,
+)
 from vmmem.dtypes import DataType
 from vmmem.errors import (
     CorruptionError,
@@ -20,6 +29,7 @@ from vmmem.errors import (
     NotFoundError,
     OutOfMemoryError,
 )
+from vmmem.graphs import GraphMemory
 from vmmem.manager import MemoryManager, use_allocator
 from vmmem.native._ext import empty, zeros
 from vmmem.native.binding import include_dir, library_path, preload_path
@@ -45,6 +55,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "ExchangeError",
+    "GraphMemory",
     "HookError",
     "InvalidTypeError",
     "InvalidValueError",
@@ -62,6 +73,7 @@ __all__ = [
     "cpu",
     "cuda",
     "cuda_device_count",
+    "cuda_enable_peer_access",
     "cuda_memory_info",
     "empty",
     "from_dlpack",

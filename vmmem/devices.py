@@ -71,6 +71,14 @@ def cuda_memory_info(device: DeviceLike | int = 0) -> MemoryInfo:
     return MemoryInfo(free.value, total.value)
 
 
+def cuda_enable_peer_access(device: DeviceLike | int, peer: DeviceLike | int) -> None:
+    """Let kernels on ``peer`` use the pooled memory of ``device``, if the hardware can.
+
+    That covers present and future blocks. Devices that vmmem has used get it by themselves.
+    """
+    lib.vmmem_cuda_enable_peer_access(as_cuda_device(device).id, as_cuda_device(peer).id)
+
+
 def as_cuda_device(value: DeviceLike | int) -> Device:
     device = cuda(value) if isinstance(value, int) else as_device(value)
     if device.type != CUDA:

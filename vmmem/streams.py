@@ -47,7 +47,12 @@ class Stream(_ext.StreamBase):
         resolve_stream(self, self.device).synchronize()
 
     def wait_for(self, other: object) -> None:
-        """Make later work on this stream wait for the work now queued on another."""
+        """Make later work on this stream wait for the work now queued on another.
+
+        If ``other`` is capturing, the wait becomes a part of its graph: this stream is forked from
+        it, or joins it. A stream that is capturing cannot wait for one that is not, so nothing is
+        then done.
+        """
         bare_default = other is None or _handle_of(other) <= PER_THREAD
         producer = resolve_stream(other, self.device if bare_default else Device(PINNED))
         resolve_stream(self, self.device).wait_for(producer)
@@ -71,6 +76,11 @@ class StreamRef(NamedTuple):
 
     def synchronize(self) -> None:
         lib.vmmem_cuda_stream_synchronize(self.device_id, self.handle)
+
+    def is_capturing(self) -> bool:
+        capturing = ctypes.c_bool()
+        lib.vmmem_cuda_stream_is_capturing(self.device_id, self.handle, capturing)
+        return capturing.value
 
     def wait_for(self, other: StreamRef) -> None:
         lib.vmmem_cuda_stream_wait(self.device_id, self.handle, other.device_id, other.handle)

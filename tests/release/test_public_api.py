@@ -32,7 +32,15 @@ MODULES = (
     *(f"integrations.{h}" for h in HOSTS),
     "integrations.prometheus",
 )
-BUILT_BY_NEW = ("PooledAllocator", "NaiveAllocator", "Storage", "DataType", "Device", "Lifetime")
+BUILT_BY_NEW = (
+    "PooledAllocator",
+    "NaiveAllocator",
+    "Storage",
+    "DataType",
+    "Device",
+    "Lifetime",
+    "GraphMemory",
+)
 
 
 def python_names(module, prefix=""):

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 from vmmem.allocators import Allocator
 from vmmem.backends import Backend
@@ -36,6 +37,15 @@ class StreamBase:
     @property
     def _device_id(self) -> int: ...
     def _create(self, device_id: int, /) -> None: ...
+
+class GraphMemoryBase:
+    def __new__(cls, pool: Allocator, /) -> Self: ...
+    @property
+    def _pool(self) -> Allocator: ...
+    @property
+    def _released(self) -> bool: ...
+    def _use(self, stream: int, owner: object, /) -> AbstractContextManager[Self, None]: ...
+    def _release(self) -> None: ...
 
 class BufferBase:
     _take_block_of: Storage  # write-only

@@ -71,10 +71,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "in_same_stream": (_STATUS, c_void_p, c_void_p, c_void_p, POINTER(c_bool)),
     "cuda_device_count": (_STATUS, POINTER(c_int)),
     "cuda_memory_info": (_STATUS, c_int, POINTER(c_size_t), POINTER(c_size_t)),
+    "cuda_enable_peer_access": (_STATUS, c_int, c_int),
     "cuda_stream_create": (_STATUS, c_int, _OUT_POINTER),
     "cuda_stream_destroy": (None, c_int, c_void_p),
     "cuda_stream_device": (_STATUS, c_void_p, POINTER(c_int)),
     "cuda_stream_synchronize": (_STATUS, c_int, c_void_p),
+    "cuda_stream_is_capturing": (_STATUS, c_int, c_void_p, POINTER(c_bool)),
     "cuda_stream_wait": (_STATUS, c_int, c_void_p, c_int, c_void_p),
     "cuda_copy": (_STATUS, CDevice, c_void_p, CDevice, c_void_p, c_size_t, c_int, c_void_p),
 }

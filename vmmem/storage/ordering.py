@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from vmmem.devices import CUDA, PINNED
-from vmmem.errors import InvalidValueError
+from vmmem.errors import DeviceError, InvalidValueError
 from vmmem.native.binding import call_for_pointer, lib
 from vmmem.streams import LEGACY, BlockStreams, StreamRef, resolve_stream, with_owner
 
@@ -39,8 +39,17 @@ def all_streams(storage: Storage) -> list[StreamRef]:
 
 
 def make_wait(waiter: StreamRef, streams: Iterable[StreamRef]) -> None:
-    for stream in streams:
-        waiter.wait_for(stream.from_any_thread())
+    """Unlike Stream.wait_for, this never draws ``waiter`` into a capture. The user did not ask for
+    the wait, and so would not know that work on it no longer runs, or that it must be joined."""
+    for stream in map(StreamRef.from_any_thread, streams):
+        if stream[:2] == waiter[:2]:
+            continue
+        if stream.is_capturing() and not waiter.is_capturing():
+            raise DeviceError(
+                f"cannot wait for stream {stream.handle:#x} during a stream capture, because "
+                f"stream {waiter.handle:#x} is no part of it"
+            )
+        waiter.wait_for(stream)
 
 
 def wait_on_host(storage: Storage) -> None:

@@ -88,6 +88,10 @@ def _copy_on_stream(target: NDArray, src: NDArray, stream: StreamRef, blocking: 
     # waits only for the two allocation streams, so that it can run beside other work.
     streams_of = ordering.all_streams if blocking else ordering.allocation_streams
     pageable = CPU in (target.device.type, src.device.type)
+    if pageable and stream.is_capturing():  # before the graph gets an address that will not last
+        raise DeviceError(
+            "cannot copy to or from pageable memory during a stream capture; use pinned memory"
+        )
     for array in (target, src):
         ordering.make_wait(stream, streams_of(array.storage))
         if not blocking and not pageable:

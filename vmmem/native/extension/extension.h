@@ -1,5 +1,5 @@
-/* The base types of Allocator, Buffer, Storage, NDArray and Stream. The package subclasses them,
- * and passes the extension whatever else it needs through `configure`.
+/* The base types of Allocator, Buffer, Storage, NDArray, Stream and GraphMemory. The package
+ * subclasses them, and passes the extension whatever else it needs through `configure`.
  *
  * Code belongs here if it must be fast, if it must run without Python, or if it acquires a block or
  * an allocator. Ctrl-C can strike between any two steps of Python code, so whatever is acquired
@@ -108,7 +108,9 @@ extern struct package {
 
 extern bool debug_mode;
 extern PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
+extern PyTypeObject *graph_memory_type, *graph_use_type;
 extern PyType_Spec allocator_spec, buffer_spec, storage_spec, array_spec, stream_spec;
+extern PyType_Spec graph_memory_spec, graph_use_spec;
 
 /* The array must be locked for these three, unless no other thread can see it yet. */
 

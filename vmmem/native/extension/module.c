@@ -5,6 +5,7 @@
 struct package package;
 bool debug_mode;
 PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
+PyTypeObject *graph_memory_type, *graph_use_type;
 
 static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args),
                               PyObject *keywords) {
@@ -95,7 +96,9 @@ PyMODINIT_FUNC PyInit__ext(void) {
                     add_type(module, &buffer_spec, &buffer_type) &&
                     add_type(module, &storage_spec, &storage_type) &&
                     add_type(module, &array_spec, &array_type) &&
-                    add_type(module, &stream_spec, &stream_type)))
+                    add_type(module, &stream_spec, &stream_type) &&
+                    add_type(module, &graph_memory_spec, &graph_memory_type) &&
+                    add_type(module, &graph_use_spec, &graph_use_type)))
         Py_CLEAR(module);
 #if FREE_THREADED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
