@@ -68,11 +68,11 @@ def _destination(option: str, path: str) -> dict[str, object]:
 
 def _trace_settings(path: str, max_bytes: int) -> dict[str, object]:
     settings = _destination("TRACE", path)
-    arguments = f"{settings['TRACE']!a}, {bool(settings['TRACE_FILE'])}, sys.argv[1]"
+    arguments = f"{settings['TRACE']!a}, {bool(settings['TRACE_FILE'])}, *sys.argv[1:]"
     is_file = not named_descriptor(path) and (os.path.isfile(path) or not os.path.exists(path))
     return settings | {
         "TRACE_MEMORY": max_bytes,
-        "TRACE_CHILDREN": is_file or None,  # A pipe or a device has no names beside it.
+        "TRACE_OWN_FILES": is_file or None,  # A pipe or a device has no names beside it.
         "PYTHON": sys.executable,
         "TRACE_SAVER": (
             f"import sys; sys.path[:] = {list(map(os.path.abspath, sys.path))!a}; "
@@ -90,6 +90,7 @@ def for_program(args: argparse.Namespace) -> dict[str, str]:
         "STDERR": _describe_descriptor(2),
         "HELD_LINES": os.path.join(temporary_folder, f"vmmem-{os.urandom(12).hex()}"),
         "LIMIT": args.limit,
+        "CUDA": args.cuda,
     }
     if args.stats is not None:
         settings |= _destination("STATS", args.stats)

@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave malloc alone, and hook only NumPy, PyTorch, ONNX Runtime and TVM",
     )
     parser.add_argument(
+        "--cuda",
+        action="store_true",
+        help="hook PyTorch's and CuPy's device memory too; a --limit then holds for each device",
+    )
+    parser.add_argument(
         "--stats", metavar="FILE", help="append a line of JSON for each process, every 2 seconds"
     )
     parser.add_argument("--trace", metavar="FILE", help="save every allocation and free as CSV")

@@ -15,7 +15,7 @@ from vmmem.errors import Error
 from vmmem.tracing.recording import EVENT_BYTES, Log, pair_up
 
 _HEADER = struct.Struct("4Q")
-_CPU_ALIGNMENT = 64
+_CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256
 
 
 def _read(nbytes: int) -> bytes:
@@ -34,19 +34,21 @@ def _receive_log() -> Log:
     return Log.of(events, missed, text_at)
 
 
-def _with_pid(path: str, pid: str) -> str:
-    """For process 12, ``run.csv.gz`` gives ``run.12.csv.gz``."""
+def _with_tag(path: str, tag: str) -> str:
+    """With the tag 12, ``run.csv.gz`` gives ``run.12.csv.gz``."""
     stem, suffix = os.path.splitext(path)
     if suffix.lower() == ".gz":
         stem, inner_suffix = os.path.splitext(stem)
         suffix = inner_suffix + suffix
-    return f"{stem}.{pid}{suffix}"
+    return f"{stem}.{tag}{suffix}"
 
 
-def save(path: str, to_stdout: bool, child_pid: str) -> None:
-    """``child_pid`` is empty for the first process, whose trace goes to ``path`` itself."""
+def save(path: str, to_stdout: bool, child_pid: str, cuda_id: str) -> None:
+    """``child_pid`` is empty for the first process, and ``cuda_id`` for the CPU's pool. The trace
+    that has neither goes to ``path`` itself."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    path = _with_pid(path, child_pid) if child_pid else path
+    if tag := ".".join(filter(None, [child_pid, cuda_id and f"cuda{cuda_id}"])):
+        path = _with_tag(path, tag)
     try:
         log = _receive_log()
         if log.missed:
@@ -55,7 +57,7 @@ def save(path: str, to_stdout: bool, child_pid: str) -> None:
             )
         if not to_stdout:
             outputs.check(path, outputs.TRACE)  # the program may have written a file there
-        table = pair_up(log, _CPU_ALIGNMENT)
+        table = pair_up(log, _CUDA_ALIGNMENT if cuda_id else _CPU_ALIGNMENT)
         table.save("/dev/stdout" if to_stdout else path)
     except (Error, OSError, MemoryError) as error:
         console.print_to_stderr(f"error: the trace was not saved: {console.explain(error)}\nlost")

@@ -15,13 +15,18 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(_FOLDER))
 
-# The options with which each library's `install` covers a program that knows nothing of vmmem.
-_HOSTS: dict[str, dict[str, bool]] = {
-    "numpy": {"all_threads": True},
-    "torch": {},
-    "onnxruntime": {"all_sessions": True},
-    "tvm": {},
+# For each hook's name in the summary: its library, and the options with which that library's
+# `install` covers a program that knows nothing of vmmem.
+_HOOKS: dict[str, tuple[str, dict[str, object]]] = {
+    "numpy": ("numpy", {"all_threads": True}),
+    "torch": ("torch", {}),
+    "onnxruntime": ("onnxruntime", {"all_sessions": True}),
+    "tvm": ("tvm", {}),
 }
+if "VMMEM_RUN_CUDA" in os.environ:
+    _HOOKS["torch on CUDA"] = "torch", {"device": "cuda"}
+    _HOOKS["cupy"] = "cupy", {"device": "cuda"}
+_HOSTS = {host for host, _ in _HOOKS.values()}
 _PREFIX = "vmmem.integrations."
 # A hook needs vmmem, and its module for that host. Either may be what is importing the host.
 _WATCHED = {*_HOSTS, "vmmem", *(_PREFIX + host for host in _HOSTS)}
@@ -34,7 +39,7 @@ def _tell_summary(function: str, text: str) -> None:
     getattr(ctypes.CDLL(None), f"vmmem_run_{function}")(text.encode(errors="backslashreplace"))
 
 
-def _install_hook(host: str) -> None:
+def _install_hook(host: str, options: dict[str, object]) -> None:
     import importlib.util
 
     found = importlib.util.find_spec("vmmem")
@@ -42,8 +47,10 @@ def _install_hook(host: str) -> None:
         found and found.origin and os.path.samefile(os.path.dirname(found.origin), _PACKAGE_FOLDER)
     ):
         raise ImportError(f"{sys.executable} does not have this copy of vmmem")
-    pool = importlib.import_module("vmmem").MemoryManager().get_or_create_allocator("cpu", "pooled")
-    importlib.import_module(_PREFIX + host).install(pool, **_HOSTS[host])
+    manager = importlib.import_module("vmmem").MemoryManager()
+    # A device's pool is left to the hook, which opens the device only if the program uses it.
+    pool = None if "device" in options else manager.get_or_create_allocator("cpu", "pooled")
+    importlib.import_module(_PREFIX + host).install(pool, **options)
 
 
 def _import_watcher_class() -> "Any":
@@ -59,33 +66,34 @@ class HostHooker:
     """Hooks each host as soon as both it and vmmem's module for it have finished loading."""
 
     def __init__(self) -> None:
-        self._outcomes = dict.fromkeys(_HOSTS, "not imported")
-        self._waiting: list[str] = []  # imported, and not yet hooked
+        self._outcomes = dict.fromkeys(_HOOKS, "not imported")
+        self._waiting: list[str] = []  # the hooks whose library has been imported
         self._watcher = _import_watcher_class()(_WATCHED, self._after_loading)
 
     def start(self) -> None:
         sys.meta_path.insert(0, self._watcher)
-        for host in _HOSTS.keys() & sys.modules.keys():  # A .pth file has imported it.
+        for host in _HOSTS & sys.modules.keys():  # A .pth file has imported it.
             self._after_loading(host)
 
     def _after_loading(self, name: str) -> None:
-        if self._outcomes.get(name) == "not imported":
-            self._outcomes[name] = "not hooked"
-            self._waiting.append(name)
-        for host in self._waiting.copy():
-            if not self._watcher.loading & {"vmmem", _PREFIX + host}:
-                self._hook(host)
+        for hook, (host, _) in _HOOKS.items():
+            if host == name and self._outcomes[hook] == "not imported":
+                self._outcomes[hook] = "not hooked"
+                self._waiting.append(hook)
+        for hook in self._waiting.copy():
+            if not self._watcher.loading & {"vmmem", _PREFIX + _HOOKS[hook][0]}:
+                self._install(hook)
 
-    def _hook(self, host: str) -> None:
+    def _install(self, hook: str) -> None:
         try:
-            self._waiting.remove(host)
+            self._waiting.remove(hook)
         except ValueError:  # Another thread, or an import made by an earlier hook, has done this.
             return
         try:
-            _install_hook(host)
-            self._outcomes[host] = "hooked"
+            _install_hook(*_HOOKS[hook])
+            self._outcomes[hook] = "hooked"
         except Exception as error:
-            _tell_summary("say", f"{host} is not hooked, so no limit applies to it: {error}")
+            _tell_summary("say", f"{hook} is not hooked, so no limit applies to it: {error}")
         _tell_summary("describe_hosts", ", ".join(map(" ".join, self._outcomes.items())))
 
 

@@ -1,6 +1,7 @@
 /* What a process says of itself. Numbers are printed as integers, because the program's locale
  * decides how printf writes a fraction. */
 #include <inttypes.h>
+#include <stdarg.h>
 #include <string.h>
 #include <time.h>
 
@@ -14,7 +15,7 @@ struct text {
 };
 
 /* Which libraries are hooked, if the process is Python and has imported one. */
-static char hosts[160];
+static char hosts[224];
 
 /* These two are for cli/startup/sitecustomize.py. */
 EXPORT void vmmem_run_describe_hosts(const char *text) {
@@ -52,18 +53,56 @@ static uint64_t refusals(void) {
 
 static _Atomic pid_t ended_pid;
 
-static void write_stats(const vmmem_stats *stats, const struct process *process) {
+/* Room for about 20 devices. A longer line could mix with another process's in a pipe. */
+struct stats_line {
+    char text[PIPE_BUF];
+    size_t length;
+};
+
+/* What a device's figures, and the end of the line after them, can take at most. */
+enum { DEVICE_TEXT_BYTES = 256 };
+
+__attribute__((format(printf, 2, 3))) static void add(struct stats_line *line, const char *format,
+                                                      ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    line->length += (size_t)vsnprintf(line->text + line->length, sizeof line->text - line->length,
+                                      format, arguments);
+    va_end(arguments);
+    ASSERT(line->length < sizeof line->text);
+}
+
+static void add_byte_counts(struct stats_line *line, const vmmem_stats *stats) {
+    add(line, "\"live_bytes\": %" PRIu64 ", \"idle_bytes\": %zu, \"reserved_bytes\": %" PRIu64,
+        stats->live_bytes, saturating_sub(stats->reserved_bytes, stats->live_bytes),
+        stats->reserved_bytes);
+}
+
+/* vmmem_allocator_try_stats makes no CUDA call, so this cannot disturb the program's streams. */
+static void add_devices(struct stats_line *line) {
+    for (struct device_pool *device = run.devices; device; device = device->next) {
+        vmmem_stats stats;
+        if (line->length + DEVICE_TEXT_BYTES > sizeof line->text ||
+            !vmmem_allocator_try_stats(device->pool, &stats))
+            continue;
+        add(line, ", \"cuda:%d\": {", device->id);
+        add_byte_counts(line, &stats);
+        add(line, ", \"refusals\": %" PRIu64 "}", vmmem_allocator_refusals(device->pool));
+    }
+}
+
+static NOINLINE void write_stats(const vmmem_stats *stats, const struct process *process) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    char line[384];
-    snprintf(line, sizeof line,
-             "{\"time\": %ld.%03ld, \"pid\": %d, \"name\": \"%s\", \"live_bytes\": %" PRIu64
-             ", \"idle_bytes\": %zu, \"reserved_bytes\": %" PRIu64
-             ", \"rss_bytes\": %zu, \"refusals\": %" PRIu64 ", \"final\": %s}\n",
-             now.tv_sec, now.tv_nsec / 1000000, run.pid, process->name.text, stats->live_bytes,
-             saturating_sub(stats->reserved_bytes, stats->live_bytes), stats->reserved_bytes,
-             process->rss_bytes, refusals(), ended_pid == run.pid ? "true" : "false");
-    append_to(&run.stats, line);
+    struct stats_line line = {.length = 0};
+    add(&line, "{\"time\": %ld.%03ld, \"pid\": %d, \"name\": \"%s\", ", now.tv_sec,
+        now.tv_nsec / 1000000, run.pid, process->name.text);
+    add_byte_counts(&line, stats);
+    add(&line, ", \"rss_bytes\": %zu, \"refusals\": %" PRIu64 ", \"final\": %s", process->rss_bytes,
+        refusals(), ended_pid == run.pid ? "true" : "false");
+    add_devices(&line);
+    add(&line, "}\n");
+    append_to(&run.stats, line.text);
 }
 
 static bool write_periodic_stats(void *unused) {
@@ -105,22 +144,47 @@ static struct text with_commas(uint64_t number) {
     return result;
 }
 
+struct usage {
+    char text[192];
+};
+
+static struct usage describe_usage(const vmmem_stats *stats, uint64_t allocs, uint64_t refused) {
+    struct usage usage;
+    snprintf(usage.text, sizeof usage.text,
+             "peak live %s, peak reserved %s, %s allocation%s, %s refused",
+             in_mib(stats->peak_live_bytes).text, in_mib(stats->peak_reserved_bytes).text,
+             with_commas(allocs).text, allocs == 1 ? "" : "s", with_commas(refused).text);
+    return usage;
+}
+
+static void report_devices(const struct process *process) {
+    for (struct device_pool *device = run.devices; device; device = device->next) {
+        vmmem_stats stats;
+        struct usage usage = {"the pool is busy, so its figures are lost"};
+        if (vmmem_allocator_try_stats(device->pool, &stats))
+            usage = describe_usage(&stats, stats.allocs, vmmem_allocator_refusals(device->pool));
+        say("pid %d (%s): on cuda:%d, %s", run.pid, process->name.text, device->id, usage.text);
+    }
+}
+
 bool report_ending(const vmmem_stats *stats) {
     uint64_t allocs = stats->allocs - run.allocs_before_fork;
-    bool used_pool = allocs || refusals();
+    bool used_a_pool = allocs || refusals() || run.devices;
     ended_pid = run.pid;
     if (is_first_process())
         print_held_lines();
-    if (used_pool) {
+    if (used_a_pool) {
         struct process process = read_process();
         if (run.stats.path)
             write_stats(stats, &process);
-        say("pid %d (%s): peak RSS %s; in the pool, peak live %s, peak reserved %s, "
-            "%s allocation%s, %s refused%s",
-            run.pid, process.name.text, in_mib(process.peak_rss_bytes).text,
-            in_mib(stats->peak_live_bytes).text, in_mib(stats->peak_reserved_bytes).text,
-            with_commas(allocs).text, allocs == 1 ? "" : "s", with_commas(refusals()).text, hosts);
+        say("pid %d (%s): peak RSS %s; in the pool, %s%s", run.pid, process.name.text,
+            in_mib(process.peak_rss_bytes).text, describe_usage(stats, allocs, refusals()).text,
+            hosts);
+        report_devices(&process);
     }
-    bool has_trace = run.recording && (used_pool || is_first_process());
-    return !has_trace || save_trace();
+    bool has_trace = run.recording && (used_a_pool || is_first_process());
+    bool saved = !has_trace || save_trace(run.recording, -1);
+    for (struct device_pool *device = run.devices; device; device = device->next)
+        saved &= !device->recording || save_trace(device->recording, device->id);
+    return saved;
 }

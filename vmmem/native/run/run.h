@@ -2,12 +2,13 @@
  * and gives it its settings in variables that begin with VMMEM_RUN_, which children inherit.
  *
  *   start.c      reads the settings, and prepares the pool, in a new process and after a fork
+ *   devices.c    with --cuda, prepares the pool of each device that the program opens
  *   ending.c     notices that the process is ending, by exit, _exit or a signal
  *   report.c     the summary's line, and the lines of --stats
  *   output.c     writing to the files that the command started with
  *   trace.c      has the command's Python save the recording of --trace
  *
- * A process may be ending in a signal handler. So apart from start.c, this code calls neither
+ * A process may be ending in a signal handler. So apart from the first two, this code calls neither
  * malloc nor stdio's streams, and takes no lock that it could wait on for ever. */
 #pragma once
 
@@ -36,6 +37,14 @@ struct destination {
     struct inherited_file file; /* It exists if the path is a name such as /dev/stdout. */
 };
 
+/* The manager's pool of a CUDA device. The list only grows, so it is read with no lock. */
+struct device_pool {
+    int id;
+    vmmem_allocator *pool;
+    vmmem_recording *recording;
+    _Atomic(struct device_pool *) next;
+};
+
 extern struct run {
     vmmem_allocator *pool; /* NULL if the process is not under `vmmem run` */
     pid_t first_pid;       /* The command replaced itself with this process. */
@@ -45,11 +54,25 @@ extern struct run {
     const char *held_lines; /* the file for the lines of processes that lack that standard error */
     struct destination stats, trace;
     vmmem_recording *recording;
+    bool traces_have_own_files; /* A pipe has no names beside it, for children's and devices'. */
+    _Atomic(struct device_pool *) devices;
     const char *python, *trace_saver; /* the interpreter, and the code for it to run */
     char **saver_environment;
 } run;
 
 static inline bool is_first_process(void) { return run.pid == run.first_pid; }
+
+/* ---- start.c ---- */
+
+void say_if_failed(vmmem_status status, const char *option);
+
+/* Returns NULL if there is no --trace. */
+vmmem_recording *start_recording(vmmem_allocator *pool);
+
+/* ---- devices.c ---- */
+
+/* A limit of 0 is none. */
+void watch_devices(size_t limit_of_each);
 
 /* ---- ending.c ---- */
 
@@ -83,4 +106,5 @@ void print_held_lines(void);
 
 /* ---- trace.c ---- */
 
-bool save_trace(void);
+/* `device_id` is that of a CUDA device, or -1 for the CPU. */
+bool save_trace(vmmem_recording *recording, int device_id);

@@ -7,7 +7,7 @@
 #include "run/run.h"
 
 struct run run;
-static size_t trace_bytes; /* 0 if this process is not recorded */
+static size_t trace_bytes; /* 0 if there is no --trace */
 
 /* ---- Settings ---- */
 
@@ -59,6 +59,7 @@ static void read_settings(void) {
     if (!run.trace.path)
         return;
     trace_bytes = number_in("VMMEM_RUN_TRACE_MEMORY");
+    run.traces_have_own_files = getenv("VMMEM_RUN_TRACE_OWN_FILES") != NULL;
     run.python = setting("VMMEM_RUN_PYTHON");
     run.trace_saver = setting("VMMEM_RUN_TRACE_SAVER");
     run.saver_environment = environment_without_vmmem();
@@ -83,7 +84,7 @@ static void have_python_hook_hosts(void) {
 
 /* ---- The pool ---- */
 
-static void say_if_failed(vmmem_status status, const char *option) {
+void say_if_failed(vmmem_status status, const char *option) {
     if (status != VMMEM_OK)
         say("pid %d: %s is not in force: %s", run.pid, option, vmmem_last_error());
 }
@@ -96,14 +97,19 @@ static void apply_limit(void) {
         say_if_failed(vmmem_allocator_set_limit(run.pool, number_in("VMMEM_RUN_LIMIT")), "--limit");
 }
 
-static void start_recording(void) {
-    static bool children_too;
-    children_too |= getenv("VMMEM_RUN_TRACE_CHILDREN") != NULL;
+vmmem_recording *start_recording(vmmem_allocator *pool) {
+    vmmem_recording *recording = NULL;
+    if (trace_bytes)
+        say_if_failed(vmmem_recording_start(pool, trace_bytes, &recording), "--trace");
+    return recording;
+}
+
+static void record_cpu_pool(void) {
     if (run.recording)
         vmmem_recording_end(run.recording);
     run.recording = NULL;
-    if (trace_bytes && (is_first_process() || children_too))
-        say_if_failed(vmmem_recording_start(run.pool, trace_bytes, &run.recording), "--trace");
+    if (is_first_process() || run.traces_have_own_files)
+        run.recording = start_recording(run.pool);
 }
 
 /* A child's figures and trace begin at the fork. */
@@ -121,7 +127,8 @@ static void after_fork_in_child(void) {
     vmmem_allocator_reset_peaks(run.pool);
     run.allocs_before_fork = stats.allocs;
     run.refusals_before_fork = vmmem_allocator_refusals(run.pool);
-    start_recording();
+    run.devices = NULL; /* CUDA does not work in the child of a process that has used it. */
+    record_cpu_pool();
     watch_for_signals();
 }
 
@@ -134,7 +141,9 @@ static void start(void) {
     if (status != VMMEM_OK)
         return;
     apply_limit();
-    start_recording();
+    record_cpu_pool();
+    if (getenv("VMMEM_RUN_CUDA"))
+        watch_devices(number_in("VMMEM_RUN_LIMIT")); /* "auto" reads as 0 */
     if (run.stats.path)
         start_writing_stats();
     have_python_hook_hosts();

@@ -12,11 +12,13 @@
 
 /* The saver reads the log on its standard input, and answers on its standard error. Its standard
  * output is the trace's destination, if that is one of the command's descriptors. */
-static NOINLINE pid_t start_saver(int socket) {
-    char child_pid[16] = "";
+static NOINLINE pid_t start_saver(int socket, int device_id) {
+    char child_pid[16] = "", device[16] = "";
     if (!is_first_process())
         snprintf(child_pid, sizeof child_pid, "%d", run.pid);
-    const char *const words[] = {run.python, "-I", "-c", run.trace_saver, child_pid, NULL};
+    if (device_id >= 0)
+        snprintf(device, sizeof device, "%d", device_id);
+    const char *const words[] = {run.python, "-I", "-c", run.trace_saver, child_pid, device, NULL};
     int destination = descriptor_of(&run.trace.file);
     pid_t pid = vfork();
     if (pid)
@@ -38,10 +40,10 @@ static void send_all(int socket, const void *bytes, size_t nbytes) {
         bytes = (const char *)bytes + sent;
 }
 
-static void send_log(int socket) {
+static void send_log(int socket, vmmem_recording *recording) {
     size_t count;
     uint64_t missed;
-    const vmmem_event *events = vmmem_recording_events(run.recording, &count, &missed);
+    const vmmem_event *events = vmmem_recording_events(recording, &count, &missed);
     /* A recording keeps the text of all its labels together. */
     uintptr_t text_start = UINTPTR_MAX, last_label = 0;
     for (size_t index = 0; index < count; index++) {
@@ -71,17 +73,17 @@ static bool relay_answer(int socket) {
     return false;
 }
 
-bool save_trace(void) {
-    ASSERT(run.recording);
+bool save_trace(vmmem_recording *recording, int device_id) {
+    ASSERT(recording);
     if (run.trace.file.exists && descriptor_of(&run.trace.file) < 0) {
         say("error: the trace was not saved: %s: the program closed it", run.trace.path);
         return false;
     }
     int sockets[2] = {-1, -1};
     bool connected = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) == 0;
-    pid_t saver = connected ? start_saver(sockets[1]) : -1;
+    pid_t saver = connected ? start_saver(sockets[1], device_id) : -1;
     close(sockets[1]);
-    send_log(sockets[0]);
+    send_log(sockets[0], recording);
     bool saved = relay_answer(sockets[0]);
     close(sockets[0]);
     if (saver > 0)
