@@ -2,11 +2,14 @@
 
 import contextlib
 import importlib
+import os
+import textwrap
 
 import pytest
-import simulator
+import stand_ins
 import witness
-from support import MIB, run_python
+from summaries import summaries
+from support import MIB, TESTS, command, run_python
 
 import vmmem
 
@@ -107,10 +110,17 @@ def test_only_devices_in_use_are_opened():
     """)
 
 
-@pytest.mark.skipif(not simulator.ON_GPU, reason="needs a GPU (make test-gpu)")
-def test_computing():
-    run_python("""
-        import cupy, pytest
+STARTING = "import stand_ins; stand_ins.redirect_cupy(); import cupy\n"
+
+
+def run_with_cupy(code):
+    """In a new process, with nothing mocked: on the stand-in runtime, or on a GPU."""
+    run_python(STARTING + textwrap.dedent(code), env=stand_ins.environment())
+
+
+def test_arrays_go_to_the_device_and_back():
+    run_with_cupy("""
+        import pytest, simulator
         pool = vmmem.PooledAllocator("cuda:0", limit=128 * MIB)
         pinned = vmmem.PooledAllocator("pinned")
         values, install = np.arange(MIB), vmmem.integrations.cupy.install
@@ -118,6 +128,74 @@ def test_computing():
             x = cupy.asarray(values)
             with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
                 cupy.empty(GIB)
-            assert pool.owns(x.data.ptr) and (x.copy().get() == values).all()
+            assert pool.owns(x.data.ptr) and (x.get() == values).all()
+            assert not simulator.ON_GPU or ((x * 2).get() == values * 2).all()
         assert pinned.stats().allocs > 1
     """)
+
+
+def test_streams_host_functions_and_graphs():
+    run_with_cupy("""
+        import simulator, warnings
+        pool, runtime = vmmem.PooledAllocator("cuda:0"), cupy.cuda.runtime
+        vmmem.integrations.cupy.install(pool)
+
+        if not simulator.ON_GPU:
+            cupy.empty(MIB)
+            with simulator.counting_calls() as calls:
+                cupy.cuda.alloc(MIB)
+            assert set(calls) <= {"cuCtxGetDevice", "cuCtxGetCurrent"}, calls  # CuPy's own
+
+        # An array may outlive a stream that CuPy does not own.
+        handle = runtime.streamCreateWithFlags(1)
+        with warnings.catch_warnings(action="ignore"), cupy.cuda.ExternalStream(handle):
+            x = cupy.zeros(MIB)
+        runtime.streamDestroy(handle)
+        del x
+
+        # The array holds the last reference to its stream, and a host function drops it.
+        with cupy.cuda.Stream(non_blocking=True):
+            held = [cupy.zeros(MIB)]
+        stream = cupy.cuda.Stream(non_blocking=True)
+        stream.launch_host_func(list.clear, held)
+        stream.synchronize()
+        pool.release()
+        assert pool.stats()[:3] == (0, 0, 0)
+
+        memory = vmmem.GraphMemory(pool)
+        for use in memory.use(stream), contextlib.nullcontext():
+            with stream:
+                result = cupy.zeros(MIB, "uint8")
+                with use:
+                    stream.begin_capture()
+                    scratch = cupy.empty_like(result)
+                    scratch.data.memset_async(5, MIB)
+                    result.data.copy_from_device_async(scratch.data, MIB)
+                    del scratch
+                    graph = stream.end_capture()
+                pool.release()
+                other = cupy.zeros(MIB, "uint8")
+                graph.launch()
+                assert (result.get() == 5).all() and not other.get().any()
+            memory.release()
+    """)
+
+
+@pytest.mark.usefixtures("two_devices")
+def test_under_vmmem_run():
+    program = STARTING + textwrap.dedent("""
+        with cupy.cuda.Device(1):
+            x = cupy.zeros(6 * 2**20, "uint8")
+            try:
+                cupy.empty(2**30, "uint8")
+            except cupy.cuda.memory.OutOfMemoryError:
+                print("refused", x.get().any())
+    """)
+    variables = os.environ | stand_ins.environment() | {"PYTHONPATH": str(TESTS)}
+    result = command("run", "--cuda", "--limit", "64MiB", "-c", program, env=variables)
+    (summary,) = (found for found in summaries(result.stderr).values() if "cupy" in found.hosts)
+    assert (result.stdout, result.returncode) == ("refused False\n", 0)
+    assert summary.hosts.endswith("torch on CUDA not imported, cupy hooked")
+    assert {name: (on.live, on.refused) for name, on in summary.devices.items()} == {
+        "cuda:1": (6, 1)
+    }

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
 
-from vmmem.allocators import Allocator
+from vmmem.allocators import Allocator, PooledAllocator
 from vmmem.devices import CUDA, PINNED, Device, DeviceLike
-from vmmem.errors import InvalidValueError, OutOfMemoryError
+from vmmem.errors import DeviceError, InvalidValueError, OutOfMemoryError
+from vmmem.graphs import GraphMemory
 from vmmem.integrations import _hooks
 from vmmem.manager import default_for
+from vmmem.native import _ext
+from vmmem.native.binding import TRANSIENT_STREAM
 from vmmem.storage.storage import Storage
+from vmmem.streams import PER_THREAD
 
 __all__ = ["install"]
 
@@ -26,12 +32,36 @@ def _allocator_for(device: Device, source: _hooks.Source) -> Allocator:
     return default_for(device)
 
 
+def _storage_on(stream: Any, allocator: Allocator, nbytes: int) -> Storage:
+    if isinstance(stream, cupy.cuda.ExternalStream) and stream.ptr > PER_THREAD:
+        # Its owner may destroy it while the array lives, which CuPy's own pool allows.
+        return _ext.allocate_storage(
+            allocator, nbytes, _ALIGNMENT, TRANSIENT_STREAM, stream.ptr, None, b""
+        )
+    return allocator.storage(nbytes, _ALIGNMENT, stream=stream)
+
+
+@functools.cache
+def _lasting_graph_memory(pool: Allocator) -> GraphMemory:
+    """For a program that allocates in a capture and knows nothing of vmmem, as CuPy's own pool lets
+    it. Nothing says when its graphs are done with, so this is never released or dropped."""
+    memory = GraphMemory(pool)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return memory
+
+
 def _storage(allocator: Allocator, nbytes: int) -> Storage:
     """CuPy's C hook has neither a stream nor a way to fail, so this runs in Python."""
     # Pinned memory needs no stream: CuPy keeps it alive until its own copies have finished.
     stream = cupy.cuda.get_current_stream() if allocator.device.type == CUDA else None
     try:
-        return allocator.storage(nbytes, _ALIGNMENT, stream=stream)
+        try:
+            return _storage_on(stream, allocator, nbytes)
+        except DeviceError:
+            if not (stream and stream.is_capturing() and isinstance(allocator, PooledAllocator)):
+                raise
+        with _lasting_graph_memory(allocator).use(stream):
+            return _storage_on(stream, allocator, nbytes)
     except OutOfMemoryError as error:
         reserved, limit = allocator.stats().reserved_bytes, int(allocator.limit or 0)
         raise cupy.cuda.memory.OutOfMemoryError(nbytes, reserved, limit) from error
