@@ -162,13 +162,14 @@ def test_streams_host_functions_and_graphs():
         pool.release()
         assert pool.stats()[:3] == (0, 0, 0)
 
-        memory = vmmem.GraphMemory(pool)
-        for use in memory.use(stream), contextlib.nullcontext():
+        memory, no_memory = vmmem.GraphMemory(pool), contextlib.nullcontext()
+        for use in memory.use(stream), no_memory:
             with stream:
                 result = cupy.zeros(MIB, "uint8")
                 with use:
                     stream.begin_capture()
                     scratch = cupy.empty_like(result)
+                    assert pool.owns(scratch.data.ptr) == (use is not no_memory)
                     scratch.data.memset_async(5, MIB)
                     result.data.copy_from_device_async(scratch.data, MIB)
                     del scratch

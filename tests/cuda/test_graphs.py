@@ -460,6 +460,15 @@ def test_an_implicit_wait_draws_no_stream_into_a_capture(gpu_pool, streams, acti
         assert not is_capturing(other)
 
 
+def test_the_legacy_stream_is_no_part_of_the_capture_that_blocks_it(gpu_pool):
+    blocking = witness.new_bare_stream(0)
+    x = new(gpu_pool, 8, blocking)
+    with witness.context(), capturing(blocking), pytest.raises(vmmem.DeviceError, match="capture"):
+        x.__dlpack__()
+    del x
+    ok(driver.cuStreamDestroy(blocking))
+
+
 def test_the_array_interface_draws_no_stream_into_a_capture(gpu_pool, streams):
     captured, other = streams
     x = new(gpu_pool, 8, other)

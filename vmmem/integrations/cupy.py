@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from typing import Any
 
-from vmmem.allocators import Allocator, PooledAllocator
+from vmmem.allocators import Allocator
 from vmmem.devices import CUDA, PINNED, Device, DeviceLike
 from vmmem.errors import DeviceError, InvalidValueError, OutOfMemoryError
-from vmmem.graphs import GraphMemory
 from vmmem.integrations import _hooks
 from vmmem.manager import default_for
 from vmmem.native import _ext
@@ -23,7 +20,7 @@ cupy = _hooks.import_host("cupy")
 
 _ALIGNMENT = 512  # as in CuPy's own pool, on which its users' kernels may rely
 
-_own_device_allocator: list[object] = []
+_own_device_allocator: list[Any] = []
 
 
 def _allocator_for(device: Device, source: _hooks.Source) -> Allocator:
@@ -41,27 +38,12 @@ def _storage_on(stream: Any, allocator: Allocator, nbytes: int) -> Storage:
     return allocator.storage(nbytes, _ALIGNMENT, stream=stream)
 
 
-@functools.cache
-def _lasting_graph_memory(pool: Allocator) -> GraphMemory:
-    """For a program that allocates in a capture and knows nothing of vmmem, as CuPy's own pool lets
-    it. Nothing says when its graphs are done with, so this is never released or dropped."""
-    memory = GraphMemory(pool)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
-    return memory
-
-
 def _storage(allocator: Allocator, nbytes: int) -> Storage:
     """CuPy's C hook has neither a stream nor a way to fail, so this runs in Python."""
     # Pinned memory needs no stream: CuPy keeps it alive until its own copies have finished.
     stream = cupy.cuda.get_current_stream() if allocator.device.type == CUDA else None
     try:
-        try:
-            return _storage_on(stream, allocator, nbytes)
-        except DeviceError:
-            if not (stream and stream.is_capturing() and isinstance(allocator, PooledAllocator)):
-                raise
-        with _lasting_graph_memory(allocator).use(stream):
-            return _storage_on(stream, allocator, nbytes)
+        return _storage_on(stream, allocator, nbytes)
     except OutOfMemoryError as error:
         reserved, limit = allocator.stats().reserved_bytes, int(allocator.limit or 0)
         raise cupy.cuda.memory.OutOfMemoryError(nbytes, reserved, limit) from error
@@ -71,15 +53,22 @@ def _select_for_devices(source: _hooks.Source | None) -> None:
     if source is None:
         cupy.cuda.set_allocator(_own_device_allocator.pop())
         return
+    if not _own_device_allocator:
+        _own_device_allocator.append(cupy.cuda.get_allocator())
+    (allocate_as_before,) = _own_device_allocator
 
     def allocate(nbytes: int) -> Any:
         device_id = cupy.cuda.runtime.getDevice()
-        storage = _storage(_allocator_for(Device(CUDA, device_id), source), nbytes)
+        try:
+            storage = _storage(_allocator_for(Device(CUDA, device_id), source), nbytes)
+        except DeviceError:
+            # A program that captures with no GraphMemory must work as it did without the hook.
+            if not cupy.cuda.get_current_stream().is_capturing():
+                raise
+            return allocate_as_before(nbytes)
         memory = cupy.cuda.UnownedMemory(storage.data_ptr, nbytes, storage, device_id)
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    if not _own_device_allocator:
-        _own_device_allocator.append(cupy.cuda.get_allocator())
     cupy.cuda.set_allocator(allocate)
 
 

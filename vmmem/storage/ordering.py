@@ -44,7 +44,7 @@ def make_wait(waiter: StreamRef, streams: Iterable[StreamRef]) -> None:
     for stream in map(StreamRef.from_any_thread, streams):
         if stream[:2] == waiter[:2]:
             continue
-        if stream.is_capturing() and not waiter.is_capturing():
+        if stream.is_capturing() and (waiter.handle == LEGACY or not waiter.is_capturing()):
             raise DeviceError(
                 f"cannot wait for stream {stream.handle:#x} during a stream capture, because "
                 f"stream {waiter.handle:#x} is no part of it"
