@@ -113,7 +113,7 @@ def queue_copy(target, source, stream):
 
 
 @functools.cache
-def _copy_kernel(device_id):
+def load_copy_kernel(device_id):
     with context(device_id):
         module = ok(driver.cuModuleLoadData(COPY_BYTES))
         return ok(driver.cuModuleGetFunction(module, b"copy_bytes"))
@@ -124,9 +124,13 @@ def launch_copy_kernel(target_ptr, source_ptr, nbytes, device_id, stream=None):
     values = int(source_ptr), int(target_ptr), nbytes
     types = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
     shape = -(-nbytes // 256), 1, 1, 256, 1, 1
-    kernel = _copy_kernel(device_id)
+    kernel = load_copy_kernel(device_id)
     with context(device_id):
         return driver.cuLaunchKernel(kernel, *shape, 0, handle_of(stream), (values, types), 0)
+
+
+def can_be_peers(device_id, other_id):
+    return bool(ok(driver.cuDeviceCanAccessPeer(device_id, other_id)))
 
 
 def read_by_kernel(array, device_id, stream=None):

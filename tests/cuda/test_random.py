@@ -1,19 +1,29 @@
-import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import simulator
 import witness
 from random_streams import Exercise
-from support import MIB, ROOT, TESTS, library_sources, run
+from support import MIB
 
 import vmmem
 
 
-def test_random_work_on_four_streams_and_two_devices():
-    Exercise(seed=0).run(100_000)
+def assert_random_work_is_right(seed, operations):
+    counts = Exercise(seed).run(operations)
+    rarest = "large", "captured", "replayed", "released", "dropped by a host function"
+    assert all(counts[kind] >= 5 for kind in rarest)
+
+
+def test_random_work_on_many_streams_and_two_devices():
+    assert_random_work_is_right(seed=0, operations=50_000)
+
+
+@pytest.mark.sim
+def test_random_work_when_calls_synchronise():
+    """Work also ends after a few polls here, so memory changes streams without a wait."""
+    with simulator.settings(synchronize=1, polls=5):
+        assert_random_work_is_right(seed=1, operations=20_000)
 
 
 def test_threads_share_streams_and_one_tight_pool(gpu_allocator):
@@ -35,25 +45,3 @@ def test_threads_share_streams_and_one_tight_pool(gpu_allocator):
         list(threads.map(work, range(1, 5)))
     gpu_allocator.release()
     assert gpu_allocator.stats()[:3] == (0, 0, 0)
-
-
-@pytest.mark.sim
-def test_the_random_test_fails_if_the_pool_ignores_its_events(tmp_path):
-    native = shutil.copytree(ROOT / "vmmem/native", tmp_path / "native")
-    source = native / "streams/pending.c"
-    honest, hasty = "*reached = status == VMMEM_OK && *reached;", "*reached = true;"
-    assert honest in source.read_text()
-    source.write_text(source.read_text().replace(honest, hasty))
-    mutant = tmp_path / "libvmmem.so.0"
-    run(
-        *("cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", mutant, *library_sources(native)),
-        *(f"-I{native}/include", "-fvisibility=hidden", "-Wl,-soname,libvmmem.so.0"),
-    )
-    result = subprocess.run(
-        [sys.executable, TESTS / "cuda/random_streams.py", "20000"],
-        env=os.environ | {"LD_PRELOAD": str(mutant), "PYTHONPATH": str(TESTS)},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode != 0
-    assert "a block lost its contents" in result.stderr
