@@ -8,7 +8,7 @@ import pytest
 import simulator
 import witness
 from model_traces import MODEL_TRACES, trace_name
-from support import MIB, filled, holds, run_python
+from support import GIB, MIB, filled, holds, run_python
 
 import vmmem
 
@@ -131,7 +131,7 @@ def allocate(size, alignment):
     if size > MIB:
         witness.queue_fill(array.view(1, offset=size - 1), 1, stream)
     return array
-def replay():
+def replay(allocate=allocate):
     tracing.play(trace, allocate, lambda array: None)
 """
 
@@ -147,14 +147,72 @@ def test_a_model_fits_a_device_little_larger_than_its_peak(path):
 @pytest.mark.parametrize("path", MODEL_TRACES, ids=trace_name)
 def test_with_room_to_spare_a_second_pass_leaves_the_driver_alone(path):
     checks = """
-replay()
-stream.synchronize()
-with simulator.counting_calls() as calls:
-    replay()
-assert not [name for name in calls if name.startswith("cuMem") and name != "cuMemsetD8Async"], calls
+plain = lambda size, alignment: pool.empty(size, "uint8", stream=stream)
+for stream in (stream, None):
+    witness.synchronize()
+    replay(plain)
+    with simulator.counting_calls() as calls:
+        replay(plain)
+    assert set(calls) == ({"cuStreamIsCapturing"} if stream else set()), calls
 assert pool.stats().peak_reserved_bytes <= 1.35 * live + 8 * MIB
 """
     run_python(REPLAY.format(path=path, memory="16 * GIB") + checks)
+
+
+@pytest.mark.sim
+def test_a_full_device_costs_no_more_waits_than_a_limit():
+    path = next(path for path in MODEL_TRACES if trace_name(path) == "resnet50-dynamic")
+    count = """
+replay()
+with simulator.counting_waits() as waits:
+    replay()
+print(waits["waits"])
+"""
+    size = "int(1.12 * live)"
+    full = run_python(REPLAY.format(path=path, memory=size) + count)
+    limited = run_python(REPLAY.format(path=path, memory="GIB") + f"pool.limit = {size}" + count)
+    assert int(full) <= int(limited) < 40
+
+
+@pytest.mark.sim
+def test_a_request_that_cannot_fit_is_refused_at_once(gpu_pool):
+    vmmem.MemoryManager().clear()
+    kept = vmmem.NaiveAllocator("cuda").empty(vmmem.cuda_memory_info().free - GIB, "uint8")
+    with simulator.counting_calls() as calls, pytest.raises(MemoryError, match="system refused"):
+        gpu_pool.alloc(GIB + 2 * MIB)
+    assert calls["cuMemCreate"] == 0
+    assert gpu_pool.empty(GIB, "uint8").data_ptr != kept.data_ptr
+
+
+@pytest.mark.sim
+def test_an_integrated_device_s_free_memory_is_not_believed():
+    code = """
+        import simulator
+        with simulator.counting_calls() as calls:
+            vmmem.empty(MIB, device="cuda")
+        assert calls["cuMemCreate"] and not calls["cuMemGetInfo"]
+    """
+    run_python(code, {"CUDA_SIM_INTEGRATED": "1"})
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(
+    ("setting", "value", "source"),
+    [
+        ("VMM_REFUSED", 1, "allocations"),
+        ("VMM_REFUSED", 2, "allocations"),
+        ("RDMA_ERROR", 101, "handles"),
+        ("RDMA_ERROR", 801, "handles"),
+    ],
+)
+def test_a_device_that_reports_more_than_it_supports(setting, value, source):
+    """pytorch/pytorch 192330"""
+    code = f"""
+        import simulator
+        x = filled(vmmem.PooledAllocator("cuda"), 2 * MIB, 5)
+        assert holds(x, 5) and simulator.live()["{source}"] == 1
+    """
+    run_python(code, {f"CUDA_SIM_{setting}": str(value)})
 
 
 def touch_every_driver_call():

@@ -8,28 +8,13 @@ import numpy as np
 import pytest
 import simulator
 import witness
+from busy_blocks import assert_keeps_its_contents, drop_busy
 from support import KIB, MIB
-from witness import driver, ok, peek, queue_fill
+from witness import driver, ok, queue_fill
 
 import vmmem
 
 SIZES = pytest.mark.parametrize("size", [KIB, 8 * MIB])
-
-
-def drop_busy(allocator, size, stream, user=None):
-    """Returns the address of a block that was freed with a fill of 1s still queued."""
-    x = allocator.empty(size, "uint8", stream=stream)
-    if user is not None:
-        x.record_stream(user)
-    queue_fill(x, 1, stream if user is None else user)
-    return x.data_ptr
-
-
-def assert_keeps_its_contents(array, stream):
-    queue_fill(array, 2, stream)
-    assert (peek(array, stream) == 2).all()
-    witness.synchronize(array.device.id)
-    assert (peek(array) == 2).all()
 
 
 def test_every_spelling_of_a_stream(gpu_pool):
@@ -74,9 +59,7 @@ def test_a_stream_reuses_its_own_frees_at_once(gpu_pool, streams, size):
         x = gpu_pool.empty(size, "uint8", stream=streams[0])
         assert x.data_ptr == address
         del x
-    context_guard = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"}
-    allowed = {"cuStreamGetId", "cuStreamIsCapturing", "cuEventRecord", "cuEventCreate"}
-    assert set(calls) <= context_guard | allowed
+    assert calls == {"cuStreamIsCapturing": 2}
 
 
 @SIZES
