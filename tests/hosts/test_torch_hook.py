@@ -166,6 +166,7 @@ def test_what_escapes_from_scratch_stays_valid(torch, bridge, export, no_gc):
 
 def test_a_build_without_cuda_says_so(torch, bridge, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     for call in lambda: bridge.install(device="cuda"), bridge.mem_pool:
         with pytest.raises(vmmem.HookError, match="no CUDA device"):
             call()

@@ -54,8 +54,10 @@ def test_a_wheel_built_from_the_sdist_is_a_release(checkout, tmp_path):
     (wheel,) = (tmp_path / "dist").glob("vmmem-*-cp311-abi3-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"vmmem/py.typed", "vmmem/native/_ext.pyi"} <= set(names)
-    assert [name for name in names if name.endswith((".c", ".cpp", ".h", ".hpp"))] == [
-        "vmmem/integrations/torch/shim.cpp",
+    compiled_later = (checkout / "vmmem/integrations/torch").rglob("*")
+    sources = ".c", ".cpp", ".h", ".hpp"
+    assert sorted(name for name in names if name.endswith(sources)) == [
+        *sorted(str(p.relative_to(checkout)) for p in compiled_later if p.suffix in sources),
         "vmmem/native/include/vmmem.h",
         "vmmem/native/include/vmmem.hpp",
     ]

@@ -55,6 +55,8 @@ class TorchBackend:
 def _torch_stream(device: Device, handle: int | None) -> Any:
     if not handle or handle == LEGACY:
         return torch.cuda.default_stream(device.id)
+    if (current := torch.cuda.current_stream(device.id)).cuda_stream == handle:
+        return current  # an allocator can do better for a stream that it knows to be PyTorch's
     return torch.cuda.ExternalStream(handle, device.id)
 
 

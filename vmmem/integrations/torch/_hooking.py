@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import warnings
 from typing import Any, NoReturn
 
 from vmmem.allocators import Allocator
 from vmmem.devices import CPU, CUDA, DeviceLike
 from vmmem.errors import HookError, InvalidValueError
 from vmmem.integrations import _hooks
-from vmmem.integrations.torch._shim import require_supported, shim, torch
+from vmmem.integrations.torch._shim import full_allocator, require_supported, shim, torch
 from vmmem.manager import choose_allocator
 from vmmem.native.binding import lib
 
-# PyTorch goes on calling what is in here until the process ends.
-_kept_for_cuda: list[object] = []
+# PyTorch goes on calling what is in these until the process ends.
+_cuda_hooks: list[_hooks.Hook] = []
+_basic_hook: list[object] = []
 
 
 def _select_for_cpu(allocator: Allocator | None) -> None:
@@ -39,9 +41,13 @@ def follow_budgets() -> None:
     _cpu_switch.put_in_place(_verify)
 
 
-def _pluggable(alloc: str, free: str) -> Any:
-    if not torch.cuda.is_available():
+def _require_cuda_build() -> None:
+    """``torch.cuda.is_available`` would start the driver, and a program may yet fork."""
+    if not torch.version.cuda:
         raise HookError(f"PyTorch {torch.__version__} has no CUDA device to hook")
+
+
+def _pluggable(alloc: str, free: str) -> Any:
     names = f"vmmem_torch_{alloc}", f"vmmem_torch_{free}"
     return torch.cuda.memory.CUDAPluggableAllocator(shim()._name, *names)
 
@@ -57,20 +63,59 @@ def _refuse_to_uninstall(_hook: _hooks.Hook) -> NoReturn:
     )
 
 
-def _install_on_cuda(allocator: Allocator) -> _hooks.Hook:
-    pluggable = _pluggable("cuda_alloc", "cuda_free")
-    if torch.cuda.is_initialized():
+def _refuse_as_too_late() -> NoReturn:
+    raise HookError(
+        "PyTorch has already used CUDA, and so keeps its allocator. Install the hook before "
+        "the first CUDA tensor, or use mem_pool()"
+    )
+
+
+def _install_full_allocator(handle: int | None) -> bool:
+    """Raises HookError if there can be none. Returns False if PyTorch is using its own."""
+    if (backend := torch.cuda.get_allocator_backend()) not in ("native", "vmmem"):
         raise HookError(
-            "PyTorch has already used CUDA, and so keeps its allocator. Install the hook before "
-            "the first CUDA tensor, or use mem_pool()"
+            f"PyTorch's allocator is already {backend!r}: leave it as 'native', with no backend in "
+            "PYTORCH_ALLOC_CONF or PYTORCH_CUDA_ALLOC_CONF"
         )
-    pluggable.allocator().set_record_stream_fn(_address_of("cuda_record_stream"))
-    pluggable.allocator().set_reset_fn(_address_of("cuda_empty_cache"))
-    torch.cuda.memory.change_current_allocator(pluggable)
-    shim().vmmem_torch_cuda_select(allocator.handle)
-    hook = _hooks.Hook(allocator, _refuse_to_uninstall)
-    _kept_for_cuda.append((hook, pluggable))
-    _verify(hook)
+    return bool(full_allocator().vmmem_torch_allocator_install(handle))
+
+
+def _install_basic_hook(handle: int | None) -> None:
+    if not _basic_hook:
+        pluggable = _pluggable("cuda_alloc", "cuda_free")
+        pluggable.allocator().set_record_stream_fn(_address_of("cuda_record_stream"))
+        pluggable.allocator().set_reset_fn(_address_of("cuda_empty_cache"))
+        torch.cuda.memory.change_current_allocator(pluggable)
+        _basic_hook.append(pluggable)
+    if handle:
+        shim().vmmem_torch_cuda_select(handle)
+
+
+def _install_on_cuda(chosen: Allocator | _hooks.DefaultOf) -> _hooks.Hook:
+    _require_cuda_build()
+    if torch.cuda.is_initialized():
+        _refuse_as_too_late()
+    if not _basic_hook and torch.cuda.get_allocator_backend() == "pluggable":
+        raise HookError("another library has set PyTorch's CUDA allocator, which cannot be changed")
+    handle = chosen.handle if isinstance(chosen, Allocator) else None
+    if _basic_hook:
+        _install_basic_hook(handle)
+    else:
+        try:
+            in_time = _install_full_allocator(handle)
+        except HookError as error:
+            _install_basic_hook(handle)
+            warnings.warn(
+                "vmmem serves PyTorch's CUDA tensors, but without memory statistics, snapshots, "
+                f"graphs, MemPool or the memory fraction. To get those: {error}",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        else:
+            if not in_time:
+                _refuse_as_too_late()
+    hook = _hooks.Hook(chosen, _refuse_to_uninstall)
+    _cuda_hooks.append(hook)
     return hook
 
 
@@ -78,15 +123,15 @@ def install(allocator: Allocator | None = None, *, device: DeviceLike | None = N
     """Take the memory of PyTorch's tensors from ``allocator``, in every thread.
 
     ``allocator`` defaults to that of ``device``, which defaults to the CPU. A CUDA hook must come
-    before PyTorch's first use of CUDA, and cannot be uninstalled; it gives the other CUDA devices
-    their default allocators.
+    before PyTorch's first use of CUDA, and cannot be uninstalled. It makes no CUDA call, and gives
+    each other CUDA device its default allocator when PyTorch first uses that device.
     """
     require_supported()
-    chosen = choose_allocator(device, allocator)
-    if chosen.device.type == CPU:
-        return _cpu_switch.install(_hooks.Hook, chosen, _verify)
+    chosen = _hooks.choose_lazily(device, allocator)
     if chosen.device.type == CUDA:
         return _install_on_cuda(chosen)
+    if chosen.device.type == CPU and isinstance(chosen, Allocator):
+        return _cpu_switch.install(_hooks.Hook, chosen, _verify)
     raise InvalidValueError(f"PyTorch takes an allocator for the CPU or CUDA, not {chosen.device}")
 
 
@@ -109,6 +154,8 @@ def mem_pool(allocator: Allocator | None = None) -> Any:
     chosen = choose_allocator(None if allocator else "cuda", allocator)
     if chosen.device.type != CUDA:
         raise InvalidValueError(f"allocator must serve a CUDA device, not {chosen.device}")
+    if not torch.cuda.is_available():
+        raise HookError(f"PyTorch {torch.__version__} has no CUDA device to hook")
     slot = shim().vmmem_torch_pool_slot(chosen.handle)
     if slot < 0:
         raise HookError("16 allocators already serve a MemPool, and there is room for no more")

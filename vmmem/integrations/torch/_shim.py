@@ -1,4 +1,4 @@
-"""Compiles shim.cpp against the installed PyTorch, once for each version."""
+"""Compiles the two C++ libraries against the installed PyTorch, once for each version."""
 
 import ctypes
 import fcntl
@@ -6,10 +6,13 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vmmem.errors import HookError
@@ -18,7 +21,8 @@ from vmmem.native.binding import include_dir, library_path
 
 torch = _hooks.import_host("torch")
 
-_SOURCE = Path(__file__).with_name("shim.cpp")
+_SOURCES = Path(__file__).parent
+_TORCH_FOLDER = Path(torch.__file__).parent
 
 
 def require_supported() -> None:
@@ -31,21 +35,58 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vmmem")
 
 
-def _compile(target: Path) -> None:
+def _folders_with_cuda_headers() -> Iterator[Path]:
+    """Those of the wheels that PyTorch depends on, then conda's, then a toolkit's."""
+    for packages in _TORCH_FOLDER.parent, *map(Path, sys.path):
+        yield from sorted(packages.glob("nvidia/*/include"))
+    yield from sorted(Path(sys.prefix).glob("targets/*/include"))
+    for toolkit in (
+        os.environ.get("CUDA_HOME"),
+        os.environ.get("CUDA_PATH"),
+        "/usr/local/cuda",
+        "/usr",
+    ):
+        if toolkit:
+            yield Path(toolkit, "include")
+
+
+def _cuda_headers() -> Path:
+    major = int(torch.version.cuda.partition(".")[0])
+    for folder in _folders_with_cuda_headers():
+        header = folder / "cuda_runtime_api.h"
+        text = header.read_text(errors="replace") if header.is_file() else ""
+        version = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", text)
+        if version and int(version[1]) // 1000 == major:
+            return folder
+    wheel = f"nvidia-cuda-runtime=={major}.*" if major > 12 else f"nvidia-cuda-runtime-cu{major}"
+    raise HookError(
+        f"the headers of CUDA {major} were not found: run `pip install '{wheel}'`, or name a "
+        "toolkit in the variable CUDA_HOME"
+    )
+
+
+def cuda_options() -> list[str]:
+    """What the compiler needs for code that uses PyTorch's CUDA allocator."""
+    headers = ["-isystem", str(_cuda_headers()), "-idirafter", str(_SOURCES / "allocator")]
+    return [*headers, f"{_TORCH_FOLDER}/lib/libc10_cuda.so", "-ldl"]
+
+
+def compile_library(sources: list[Path], options: list[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not compiler or not shutil.which(compiler[0]):
         raise HookError(
             f"hooking PyTorch needs a C++20 compiler once, and {shlex.join(compiler)} was not "
             "found: install g++ or clang++, or name one in the variable CXX"
         )
-    torch_folder = Path(torch.__file__).parent
-    # Both libraries are loaded before the shim is, so it needs no path to them.
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        built = Path(folder, target.name)
+        # PyTorch's headers take most of the time, so the sources are compiled as one.
+        whole, built = Path(folder, "whole.cpp"), Path(folder, target.name)
+        whole.write_bytes(b"".join(b'#include "%s"\n' % bytes(source) for source in sources))
         command = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
         command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        command += ["-isystem", f"{torch_folder}/include", f"-I{include_dir()}", str(_SOURCE)]
-        command += [f"{torch_folder}/lib/libc10.so", library_path(), "-o", str(built)]
+        command += ["-isystem", f"{_TORCH_FOLDER}/include", f"-I{include_dir()}", str(whole)]
+        # These libraries are loaded before the result is, so it needs no path to them.
+        command += [*options, f"{_TORCH_FOLDER}/lib/libc10.so", library_path(), "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise HookError(
@@ -55,11 +96,16 @@ def _compile(target: Path) -> None:
         built.replace(target)
 
 
-def shim_path() -> Path:
+def _built(name: str, options: Callable[[], list[str]]) -> Path:
+    """The library whose sources are in the folder ``name``, from the cache if it is there."""
+    sources = sorted((_SOURCES / name).glob("*.cpp"))
+    headers = [*sorted((_SOURCES / name).rglob("*.h")), _SOURCES / "common.h"]
     build = torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()
-    sources = _SOURCE.read_bytes() + Path(include_dir(), "vmmem.h").read_bytes()
-    digest = hashlib.sha256(f"{build} {platform.libc_ver()}".encode() + sources).hexdigest()[:16]
-    target = _cache_folder() / f"torch-{torch.__version__}-{platform.machine()}-{digest}.so"
+    digest = hashlib.sha256(f"{build} {torch.version.cuda} {platform.libc_ver()}".encode())
+    for path in *sources, *headers, Path(include_dir(), "vmmem.h"):
+        digest.update(path.read_bytes())
+    stem = f"torch-{torch.__version__}-{name}-{platform.machine()}-{digest.hexdigest()[:16]}"
+    target = _cache_folder() / f"{stem}.so"
     if target.exists():
         return target
     try:
@@ -67,7 +113,7 @@ def shim_path() -> Path:
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
-                _compile(target)
+                compile_library(sources, options(), target)
     except OSError as error:
         raise HookError(
             f"cannot build the PyTorch hook in {target.parent}: {error}. "
@@ -76,16 +122,35 @@ def shim_path() -> Path:
     return target
 
 
-@functools.cache
-def shim() -> ctypes.CDLL:
-    path = shim_path()
+def _load(path: Path, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return kind(str(path))
     except OSError as error:
         raise HookError(
             f"cannot load the PyTorch hook: {error}. Delete {path} to rebuild it"
         ) from error
+
+
+def shim_path() -> Path:
+    return _built("shim", list)
+
+
+@functools.cache
+def shim() -> ctypes.CDLL:
+    """The CPU's hook, the basic CUDA hook and ``mem_pool``. It needs no CUDA header."""
+    library = _load(shim_path(), ctypes.CDLL)
     library.vmmem_torch_cpu_select.argtypes = [ctypes.c_void_p] * 3
     for name in ("cuda_select", "pool_slot"):
         getattr(library, f"vmmem_torch_{name}").argtypes = [ctypes.c_void_p]
+    return library
+
+
+@functools.cache
+def full_allocator() -> ctypes.CDLL:
+    """The replacement for PyTorch's CUDA allocator. Its calls keep the GIL."""
+    if _hooks.release_numbers(torch.__version__) < [2, 10]:
+        raise HookError(f"PyTorch is {torch.__version__}: upgrade it to 2.10 or later")
+    library = _load(_built("allocator", cuda_options), ctypes.PyDLL)
+    library.vmmem_torch_allocator_install.argtypes = [ctypes.c_void_p]
+    library.vmmem_torch_allocator_install.restype = ctypes.c_bool
     return library
