@@ -1,24 +1,31 @@
-# Every target sets up what it needs, in .venv. docs/development.rst describes them.
+# Every target sets up what it needs. docs/development.rst describes them.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
+# PyTorch's CUDA build cannot share an environment with its CPU build, which .venv has.
+CUDA_VENV := build/cuda-venv
+CUDA_PYTHON := $(CUDA_VENV)/bin/python
+
 NATIVE := $(wildcard vmmem/native/*/*.[ch]*) vmmem/native/exports.map vmmem/native/layers.txt CMakeLists.txt
 C_SOURCES := $(shell find vmmem tests examples benchmarks -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
 # Only the files that hold CUDA tests are collected, because the others import more packages.
-GPU_TESTS = -m 'cuda and not sim' tests/cuda \
-	$(shell grep -rl --include='test_*.py' --exclude-dir=cuda 'mark\.cuda' tests)
+GPU_TESTS = -m 'cuda and not sim' tests/cuda tests/torch_cuda \
+	$(shell grep -rl --include='test_*.py' --exclude-dir='*cuda' 'mark\.cuda' tests)
 
 # .venv holds one build of vmmem at a time, and a recipe begins by asking for the one that it needs.
 # A prerequisite would not do: make considers it once, so `make build test bench` would not switch back.
 USE_RELEASE = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-OFF
 USE_ASSERTIONS = @$(MAKE) --no-print-directory --silent $(VENV)/built-with-assertions-ON
+# Arguments: a dependency group, and ON or OFF for assertions.
+USE_CUDA_VENV = @$(MAKE) --no-print-directory --silent VENV=$(CUDA_VENV) \
+	$(CUDA_VENV)/has-$(1) $(CUDA_VENV)/built-with-assertions-$(2)
 
 .PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-preloaded test-wheel
-.PHONY: soak fuzz test-gpu
+.PHONY: soak fuzz test-gpu cuda-venv test-torch-cuda bench-torch-cuda
 .PHONY: cuda-sim build lint format docs bench bench-hosts bench-programs bench-plan bench-gpu clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -37,6 +44,13 @@ test: $(VENV)/has-test
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(USE_ASSERTIONS)
 	$(PYTEST) -m peers
+
+cuda-venv:
+	$(call USE_CUDA_VENV,torch-cuda,ON)
+
+test-torch-cuda:
+	$(call USE_CUDA_VENV,torch-cuda,ON)
+	$(CUDA_PYTHON) -m pytest --numprocesses auto --maxprocesses 4 tests/torch_cuda $(ARGS)
 
 test-sanitizers: $(VENV)/has-test
 	$(USE_ASSERTIONS)
@@ -111,20 +125,26 @@ bench-plan:
 	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_plan.py $(ARGS)
 
+bench-torch-cuda:
+	$(call USE_CUDA_VENV,torch-cuda,OFF)
+	PYTHONPATH=tests $(CUDA_PYTHON) benchmarks/bench_torch_cuda.py $(ARGS)
+
 clean:
 	rm -rf $(VENV) build
 
 ifeq ($(filter-out 0,$(OFFLINE)),)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Tests start hundreds of processes, and each would otherwise compile the modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-test-gpu: $(VENV)/has-test $(VENV)/has-gpu $(VENV)/has-torch
-	$(USE_ASSERTIONS)
-	VMMEM_TEST_GPU=1 $(BIN)/python -m pytest $(GPU_TESTS) $(ARGS)
+test-gpu:
+	$(call USE_CUDA_VENV,on-gpu,ON)
+	PATH=$(CURDIR)/$(CUDA_VENV)/bin:$$PATH VMMEM_TEST_GPU=1 $(CUDA_PYTHON) -m pytest $(GPU_TESTS) $(ARGS)
 
-bench-gpu: $(VENV)/has-cuda
-	$(USE_RELEASE)
-	$(BIN)/python benchmarks/bench_gpu.py $(ARGS)
+bench-gpu:
+	$(call USE_CUDA_VENV,on-gpu,OFF)
+	$(CUDA_PYTHON) benchmarks/bench_gpu.py $(ARGS)
 
 else # With OFFLINE=1 there is no .venv: $(PYTHON) runs with the packages that it already has.
 
@@ -146,14 +166,19 @@ $(VENV)/has-pip:
 	$(PIP) install 'pip>=25.1'
 	touch $@
 
-# An editable install lists the Python files, so a new one also needs a reinstall.
+# An editable install lists the Python files, so a new one also needs a reinstall. They are compiled
+# here, because a __pycache__ that appeared later would look like a new file.
 $(VENV)/built-with-assertions-%: $(VENV)/has-pip pyproject.toml $(NATIVE) \
 		$(shell find vmmem -type d ! -name __pycache__)
 	@echo "Building vmmem, with assertions $*"
 	rm -f $(VENV)/built-with-assertions-*
 	VMMEM_ASSERTIONS=$* $(PIP) install --editable .
+	$(BIN)/python -m compileall -q vmmem
 	touch $@
 
+# The tests import few of the modules in these large groups, so compiling them all wastes minutes.
+$(VENV)/has-peers $(VENV)/has-torch-cuda $(VENV)/has-on-gpu: INSTALL_OPTIONS := --no-compile
+
 $(VENV)/has-%: $(VENV)/has-pip pyproject.toml
-	$(PIP) install --group $*
+	$(PIP) install $(INSTALL_OPTIONS) --group $*
 	touch $@

@@ -1,7 +1,11 @@
-"""Replays the model traces on cuda:0, beside the driver's allocators, PyTorch's and CuPy's.
+"""Times vmmem on cuda:0. Each allocator has a process of its own, and they take turns.
 
-Every allocator is called from Python, in a process of its own, on the legacy default stream. Its
-first pass over a trace measures memory. Then the allocators take turns at timed passes.
+models: a transformer's training step and generation loop, on one stream and on two, beside both of
+PyTorch's allocators.
+
+traces: the recorded traces, beside the driver's allocators, PyTorch's and CuPy's. Each is called
+from Python, on the legacy default stream. Its first pass over a trace measures memory.
+
 PyTorch and CuPy take part if CUDA builds of them are installed.
 """
 
@@ -141,12 +145,15 @@ def new_process() -> Executor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+def reason_to_leave_out(name: str) -> str:
+    with new_process() as process:
+        return process.submit(why_unusable, name).result()
+
+
 def usable_allocators() -> list[str]:
     names = []
     for name in NAMES:
-        with new_process() as process:
-            reason = process.submit(why_unusable, name).result()
-        if not reason:
+        if not (reason := reason_to_leave_out(name)):
             names.append(name)
         elif name == "vmmem":
             sys.exit(f"error: vmmem cannot allocate on cuda:0: {reason}")
@@ -169,10 +176,36 @@ def measure(path: Path, names: Sequence[str]) -> list[str]:
     return [trace_name(path), *(f"{memory[name]:.2f}, {times[name]:.1f}" for name in names)]
 
 
+def traces(card: str, dry_run: bool) -> None:
+    names = usable_allocators()
+    shortest, rows = min(MODEL_TRACES, key=lambda path: path.stat().st_size), []
+    try:
+        for path in [shortest] if dry_run else MODEL_TRACES:
+            rows.append(measure(path, names))
+            print(f"{card}: ran {', '.join(names)} on {trace_name(path)}", flush=True)
+    finally:  # an interrupted run still shows the traces that it finished
+        if not dry_run:
+            title = "Device memory taken / peak live; us to allocate and free a block, once warm"
+            table(title, ("trace", *names), rows)
+
+
+def models(card: str, dry_run: bool) -> None:
+    if reason := reason_to_leave_out("PyTorch"):
+        print(f"The models are left out: {reason}")
+    else:
+        importlib.import_module("gpu_models").compare(card, dry_run)
+
+
+PARTS = {"models": models, "traces": traces}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", choices=PARTS, action="append", help="may be repeated")
     parser.add_argument(
-        "--dry-run", action="store_true", help="replay one short trace, and print no figures"
+        "--dry-run", action="store_true", help="do a little of each part, and print no figures"
     )
     args = parser.parse_args()
     if not args.dry_run:
@@ -182,17 +215,8 @@ def main() -> None:
     card = checked(driver.cuDeviceGetName(100, 0)).split(b"\0")[0].decode()
     if card.startswith("Simulated") and not args.dry_run:
         sys.exit("error: the simulated driver's timings would mean nothing")
-    names = usable_allocators()
-
-    shortest, rows = min(MODEL_TRACES, key=lambda path: path.stat().st_size), []
-    try:
-        for path in [shortest] if args.dry_run else MODEL_TRACES:
-            rows.append(measure(path, names))
-            print(f"{card}: ran {', '.join(names)} on {trace_name(path)}", flush=True)
-    finally:  # an interrupted run still shows the traces that it finished
-        if not args.dry_run:
-            title = "Device memory taken / peak live; us to allocate and free a block, once warm"
-            table(title, ("trace", *names), rows)
+    for name in args.only or PARTS:
+        PARTS[name](card, args.dry_run)
 
 
 if __name__ == "__main__":

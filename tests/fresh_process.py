@@ -49,16 +49,15 @@ def call(function, *args, env=None, **kwargs):
     """Returns what the function, which must be at the top of its module, returns in a new process.
 
     That process must exit cleanly, and so without any violation of the simulated driver's rules.
-    What it prints is passed on.
+    What it prints is passed on. `env` is set after PyTorch is imported, which is early enough for
+    the settings of its allocator and of the simulated driver.
     """
     env = {name: str(value) for name, value in (env or {}).items()}
-    # PyTorch reads some of its settings as it is imported.
-    server = _server(frozenset(item for item in env.items() if item[0].startswith("PYTORCH_")))
     path = sys.modules[function.__module__].__file__
     with tempfile.TemporaryDirectory() as folder:
         arguments = pickle.dumps((args, kwargs))
         where = function.__module__, path, function.__name__
-        status = _ask(server, Request(*where, arguments, env, sys.path, folder))
+        status = _ask(_server(), Request(*where, arguments, env, sys.path, folder))
         errors = Path(folder, "stderr").read_text(errors="replace")
         print(Path(folder, "stdout").read_text(errors="replace"), end="")
         if status != 0:
@@ -82,8 +81,8 @@ def in_fresh_process(test=None, *, env=None):
 
 
 @functools.cache
-def _server(settings):
-    env = os.environ | stand_ins.environment() | dict(settings)
+def _server():
+    env = os.environ | stand_ins.environment()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen([sys.executable, __file__], env=env, **pipes)
     atexit.register(server.communicate)

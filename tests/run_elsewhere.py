@@ -164,7 +164,8 @@ def wheel(*versions):
         if version != NEWEST_PYTHON:
             left_out += PLAIN_PYTHON
         # Building a dependency from source would take minutes, and sometimes a Rust compiler.
-        pip(python, "install", "--only-binary=:all:", built, requirement, "--group", "test")
+        options = "--only-binary=:all:", "--no-compile"
+        pip(python, "install", *options, built, requirement, "--group", "test")
         run_tests(python, left_out=left_out)
 
 

@@ -18,12 +18,12 @@ NOT_OFFLINE = re.compile(
     r"pip|.*vmmem|.*tvm|onnx|hypothesis|_hypothesis|(pytest_)?xdist|safetensors|.*\.pth$"
 )
 
-# Stands in for .venv's Python, and prints which build is installed when it is asked to run.
+# Stands in for an environment's Python. When it is asked to run, it prints which build it has.
 RECORDING_PYTHON = """#!/bin/sh
 case "$*" in
-*--editable*) echo "$VMMEM_ASSERTIONS" > installed; echo "install $VMMEM_ASSERTIONS" ;;
-*pip*) ;;
-*) echo "run $(cat installed)" ;;
+*--editable*) echo "$VMMEM_ASSERTIONS" > "$0.installed"; echo "install $VMMEM_ASSERTIONS" ;;
+*pip* | *compileall*) ;;
+*) echo "run $(cat "$0.installed")" ;;
 esac
 """
 
@@ -46,11 +46,12 @@ def make(checkout, *arguments, **variables):
 
 
 def events(checkout, *targets, **variables):
-    if not (python := checkout / ".venv/bin/python").exists():
-        python.parent.mkdir(parents=True)
-        python.write_text(RECORDING_PYTHON)
-        python.chmod(0o755)
-        (checkout / ".venv/has-pip").touch()
+    for environment in checkout / ".venv", checkout / "build/cuda-venv":
+        if not (python := environment / "bin/python").exists():
+            python.parent.mkdir(parents=True)
+            python.write_text(RECORDING_PYTHON)
+            python.chmod(0o755)
+            (environment / "has-pip").touch()
     result = make(checkout, *targets, MIMALLOC="not fetched", **variables)
     assert result.returncode == 0, result.stderr
     return re.findall(r"^(?:install|run) \w+$", result.stdout, re.MULTILINE)
@@ -63,7 +64,19 @@ def test_each_target_gets_its_build_whatever_ran_before(checkout):
     assert events(checkout, "test-numpy", "test-preloaded") == ["run ON", "run ON"]
 
 
-@pytest.mark.parametrize("target", ["demo", "bench", "bench-hosts", "bench-plan", "bench-gpu"])
+@pytest.mark.parametrize("target", ["test-torch-cuda", "test-gpu"])
+def test_pytorch_s_cuda_build_has_an_environment_of_its_own(checkout, target):
+    assert events(checkout, "test", target, "bench-gpu", "test-peers") == [
+        *("install ON", "run ON"),
+        *("install ON", "run ON", "install OFF", "run OFF"),
+        "run ON",
+    ]
+    assert not [*checkout.glob(".venv/has-torch*"), *checkout.glob(".venv/has-on-gpu")]
+
+
+@pytest.mark.parametrize(
+    "target", ["demo", "bench", "bench-hosts", "bench-plan", "bench-gpu", "bench-torch-cuda"]
+)
 def test_the_environment_cannot_turn_assertions_on_for_a_benchmark(checkout, target):
     assert events(checkout, target, VMMEM_ASSERTIONS="ON") == ["install OFF", "run OFF"]
 

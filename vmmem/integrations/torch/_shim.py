@@ -22,11 +22,15 @@ from vmmem.native.binding import include_dir, library_path
 torch = _hooks.import_host("torch")
 
 _SOURCES = Path(__file__).parent
-_TORCH_FOLDER = Path(torch.__file__).parent
+
 
 
 def require_supported() -> None:
     _hooks.require_version("PyTorch", torch.__version__, "2.6", "3")
+
+
+def _torch_folder() -> Path:
+    return Path(torch.__file__).parent
 
 
 def _cache_folder() -> Path:
@@ -37,7 +41,7 @@ def _cache_folder() -> Path:
 
 def _folders_with_cuda_headers() -> Iterator[Path]:
     """Those of the wheels that PyTorch depends on, then conda's, then a toolkit's."""
-    for packages in _TORCH_FOLDER.parent, *map(Path, sys.path):
+    for packages in _torch_folder().parent, *map(Path, sys.path):
         yield from sorted(packages.glob("nvidia/*/include"))
     yield from sorted(Path(sys.prefix).glob("targets/*/include"))
     for toolkit in (
@@ -68,7 +72,7 @@ def _cuda_headers() -> Path:
 def cuda_options() -> list[str]:
     """What the compiler needs for code that uses PyTorch's CUDA allocator."""
     headers = ["-isystem", str(_cuda_headers()), "-idirafter", str(_SOURCES / "allocator")]
-    return [*headers, f"{_TORCH_FOLDER}/lib/libc10_cuda.so", "-ldl"]
+    return [*headers, f"{_torch_folder()}/lib/libc10_cuda.so", "-ldl"]
 
 
 def compile_library(sources: list[Path], options: list[str], target: Path) -> None:
@@ -84,9 +88,9 @@ def compile_library(sources: list[Path], options: list[str], target: Path) -> No
         whole.write_bytes(b"".join(b'#include "%s"\n' % bytes(source) for source in sources))
         command = [*compiler, "-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
         command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-        command += ["-isystem", f"{_TORCH_FOLDER}/include", f"-I{include_dir()}", str(whole)]
+        command += ["-isystem", f"{_torch_folder()}/include", f"-I{include_dir()}", str(whole)]
         # These libraries are loaded before the result is, so it needs no path to them.
-        command += [*options, f"{_TORCH_FOLDER}/lib/libc10.so", library_path(), "-o", str(built)]
+        command += [*options, f"{_torch_folder()}/lib/libc10.so", library_path(), "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise HookError(

@@ -12,7 +12,7 @@ static CUresult launch_blank(CUstream stream) {
         CUresult result = cuModuleLoadData(&module, "");
         result = result ? result : cuModuleGetFunction(&kernel, module, "blank");
         if (result)
-            return result == CUDA_ERROR_NOT_FOUND ? CUDA_SUCCESS : result; /* TEMPORARY */
+            return result;
         blank_kernels[current_device()] = kernel;
     }
     return cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL);

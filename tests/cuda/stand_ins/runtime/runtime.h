@@ -32,5 +32,3 @@ int current_device(void);
         CUresult prepared = use_device();                                                          \
         noted(prepared ? prepared : (call));                                                       \
     })
-
-#define UNSUPPORTED(what) noted(refuse(what, cudaErrorNotSupported))

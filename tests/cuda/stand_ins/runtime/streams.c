@@ -29,9 +29,8 @@ cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) {
     return FORWARD(cuStreamGetFlags(stream, flags));
 }
 
-/* The simulated driver has one priority. */
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) {
-    return cudaDeviceGetStreamPriorityRange(priority, NULL);
+    return FORWARD(cuStreamGetPriority(stream, priority));
 }
 
 /* ---- Host functions ---- */
@@ -79,8 +78,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-    return flags ? UNSUPPORTED("an event that is external to a graph")
-                 : cudaEventRecord(event, stream);
+    return FORWARD(cuEventRecordWithFlags(event, stream, flags));
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { return FORWARD(cuEventQuery(event)); }
