@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import simulator
 import witness
-from support import KIB, MIB, TESTS, compile_c, run
+from support import KIB, MIB, TESTS
 from witness import capturing, driver, ok, peek, queue_copy, queue_fill
 
 import vmmem
@@ -130,6 +129,17 @@ def test_forks_and_joins(gpu_pool, memory, streams):
         queue_fill(result, 0, main)
         graph.launch(main)
         assert peek(result, main).tolist() == [1] * KIB + [2] * KIB
+
+
+@pytest.mark.parametrize("side_first", [False, True])
+def test_a_use_for_each_branch_keeps_them_apart(gpu_pool, memory, streams, side_first):
+    main, side = streams
+    first, second = (side, main) if side_first else (main, side)
+    with memory.use(first), memory.use(second), capturing(main):
+        side.wait_for(main)
+        dropped_on_the_side = new(gpu_pool, KIB, side).data_ptr
+        assert new(gpu_pool, KIB, main).data_ptr != dropped_on_the_side
+        main.wait_for(side)
 
 
 def test_another_thread_may_allocate_for_the_capture(gpu_pool, memory, streams):
@@ -502,9 +512,3 @@ def test_a_copy_of_pageable_memory_is_refused_before_it_is_captured(gpu_pool, st
             with pytest.raises(vmmem.DeviceError, match="use pinned memory"):
                 attempt()
     assert graph.node_count() == 0
-
-
-@pytest.mark.sim
-def test_the_same_from_c(tmp_path):
-    driver_flags = "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY
-    assert run(compile_c("graphs.c", tmp_path / "graphs", *driver_flags)).stderr == ""

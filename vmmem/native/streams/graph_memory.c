@@ -28,6 +28,7 @@ struct capture_scope {
     vmmem_graph_memory *memory;
     void *handle; /* as it was given; NULL if the capture was only announced */
     struct stream stream;
+    bool is_origin;
     size_t askers; /* threads that are using the stream's handle without the lock */
 };
 
@@ -64,8 +65,10 @@ vmmem_graph_memory *graph_memory_of_capture(struct stream_layer *self, const str
                                             bool *is_origin) {
     ASSERT_LOCKED(self->layer.allocator);
     for_each_scope(scope, self) {
-        if ((*is_origin = scope->handle && same_stream(&scope->stream, stream)))
+        if (scope->handle && same_stream(&scope->stream, stream)) {
+            *is_origin = scope->is_origin;
             return with_reference(scope->memory);
+        }
     }
     struct capture_scope *scope = scope_of_fork(self, stream);
     *is_origin = false;
@@ -195,14 +198,23 @@ static vmmem_status identify_origin(struct stream_layer *self, struct capture_sc
     return status;
 }
 
+/* A memory that is in use for two streams may have both in one capture, where their work has no
+ * order. So only the first of them gets the origins' arena. */
+static bool may_be_origin(const struct capture_scope *new) {
+    for_each_scope(scope, new->memory->layer) {
+        if (scope->memory == new->memory && scope->handle)
+            return scope->is_origin && same_stream(&scope->stream, &new->stream);
+    }
+    return true;
+}
+
 vmmem_status vmmem_graph_memory_begin(vmmem_graph_memory *memory, void *stream) {
     struct stream_layer *self = memory->layer;
     vmmem_allocator *pool = graph_memory_pool(memory);
     struct capture_scope wanted = {.memory = memory, .handle = stream};
     if (stream)
         TRY(identify_origin(self, &wanted));
-    /* This is the last chance to ask the stream, whose warm-up has left memory that a graph needs.
-     */
+    /* Once it captures, the stream cannot be asked whether its warm-up's memory is free. */
     TRY(allocator_collect(pool, COLLECT_SETTLE));
     struct capture_scope *scope = malloc(sizeof *scope);
     if (!scope)
@@ -210,6 +222,7 @@ vmmem_status vmmem_graph_memory_begin(vmmem_graph_memory *memory, void *stream) 
     *scope = wanted;
     stream_ops_of(self)->announce_capture(pool->backend, true);
     allocator_lock(pool);
+    scope->is_origin = may_be_origin(scope);
     list_insert_after(&self->capture_scopes, &scope->link);
     memory->scopes++;
     allocator_unlock(pool);
