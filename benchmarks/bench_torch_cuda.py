@@ -48,7 +48,7 @@ WORKLOADS = [
     torch_workloads.training_in_graphs,
 ]
 
-with_room = partial(call, env={"CUDA_SIM_MEMORY": 32 * GIB})
+with_room = partial(call, env={"CUDA_SIM_MEMORY": 32 * GIB, "CUDA_SIM_MAPS_IN_CAPTURE": 1})
 
 
 def allocators_calls(made: dict[str, Counter[str]]) -> dict[str, int]:

@@ -14,6 +14,7 @@ static const struct setting {
     {"CUDA_SIM_PAGEABLE_LATE", &settings.pageable_is_late, 0},
     {"CUDA_SIM_SYNCHRONIZE", &settings.synchronize, 0},
     {"CUDA_SIM_BLANK_KERNELS", &settings.blank_kernels, 0},
+    {"CUDA_SIM_MAPS_IN_CAPTURE", &settings.maps_in_capture, 0},
     {"CUDA_SIM_NO_VMM", &settings.no_vmm, 0},
     {"CUDA_SIM_NO_PEER", &settings.no_peer, 0},
     {"CUDA_SIM_NO_RDMA", &settings.no_rdma, 0},

@@ -19,7 +19,7 @@ enum refusal { REFUSE_NOTHING, REFUSE_ALL_CALLS, REFUSE_CREATION };
 extern struct settings {
     size_t devices, memory, granularity, polls, pageable_is_late, synchronize, blank_kernels;
     size_t no_vmm, no_peer, no_rdma, integrated; /* a bit for each device */
-    size_t vmm_refused, rdma_error;
+    size_t vmm_refused, rdma_error, maps_in_capture;
 } settings;
 
 void read_settings(void);

@@ -18,6 +18,10 @@ static CUresult context_for(const CUmemLocation *location, CUcontext *context) {
     return refused ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
 }
 
+/* The documentation does not say whether these calls break a capture. PyTorch's expandable segments
+ * rely on their not doing so. */
+static int mapping_call(void) { return settings.maps_in_capture ? 0 : UNSAFE; }
+
 static bool is_granular(size_t value) { return value % settings.granularity == 0; }
 
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *properties,
@@ -35,7 +39,7 @@ CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocatio
 CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CUdeviceptr hint,
                              unsigned long long flags) {
     (void)hint;
-    CALL(NEEDS_INIT | UNSAFE);
+    CALL(NEEDS_INIT | mapping_call());
     if (settings.vmm_refused == REFUSE_ALL_CALLS)
         return CUDA_ERROR_NOT_SUPPORTED;
     REQUIRE(size && size % HOST_PAGE == 0 && !(alignment & (alignment - 1)) && !flags,
@@ -53,7 +57,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CU
 }
 
 CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
-    CALL(NEEDS_INIT | UNSAFE);
+    CALL(NEEDS_INIT | mapping_call());
     struct area *area = reservation_at(ptr);
     REQUIRE(area && area->start == ptr && area->size == size, "that is not one whole reservation");
     REQUIRE(!area_within(ptr, size), "the reservation still has mappings");
@@ -67,7 +71,7 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
-    CALL(NEEDS_INIT | UNSAFE);
+    CALL(NEEDS_INIT | mapping_call());
     CUcontext context;
     TRY(context_for(&properties->location, &context));
     if (settings.vmm_refused == REFUSE_CREATION)
@@ -96,7 +100,7 @@ static CUresult find_physical(CUmemGenericAllocationHandle handle, struct physic
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-    CALL(NEEDS_INIT | UNSAFE);
+    CALL(NEEDS_INIT | mapping_call());
     struct physical *physical;
     TRY(find_physical(handle, &physical));
     handles[handle - 1] = NULL;
@@ -109,7 +113,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 
 CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
-    CALL(NEEDS_INIT | UNSAFE);
+    CALL(NEEDS_INIT | mapping_call());
     struct physical *physical;
     TRY(find_physical(handle, &physical));
     struct area *reservation = reservation_at(ptr);
@@ -129,7 +133,7 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
 }
 
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
-    CALL(NEEDS_INIT | UNSAFE | MAY_SYNCHRONIZE);
+    CALL(NEEDS_INIT | mapping_call() | MAY_SYNCHRONIZE);
     struct area *area;
     TRY(find_unused_area(ptr, MAPPED, &area));
     REQUIRE(size == area->size, "that is not one whole mapping");
@@ -158,7 +162,7 @@ static void apply_grant(struct area *area, const CUmemAccessDesc *grant) {
 
 /* A call that fails changes nothing. */
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *grants, size_t count) {
-    CALL(NEEDS_INIT | UNSAFE | MAY_SYNCHRONIZE);
+    CALL(NEEDS_INIT | mapping_call() | MAY_SYNCHRONIZE);
     struct area *area;
     for (uintptr_t address = ptr; address < ptr + size; address += area->size) {
         area = area_at(address);
