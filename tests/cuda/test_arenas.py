@@ -121,6 +121,28 @@ def test_a_block_spans_the_stream_s_hole_and_a_shared_one(gpu_pool, streams, own
     assert_keeps_its_contents(both, streams[0])
 
 
+def test_a_block_is_packed_against_the_one_before_a_shared_hole(gpu_pool, streams):
+    _first, shared, own, _fence = (
+        gpu_pool.empty(size * MIB, "uint8", stream=streams[0]) for size in (3, 4, 8, 1)
+    )
+    start = shared.data_ptr
+    del shared
+    gpu_pool.release(streams[0])
+    del own
+    assert gpu_pool.empty(6 * MIB, "uint8", stream=streams[0]).data_ptr == start
+
+
+def test_a_closer_fit_in_the_shared_arena_spares_the_stream_s_large_hole(gpu_pool, streams):
+    shared, _fence, own, _last = (
+        gpu_pool.empty(size * MIB, "uint8", stream=streams[0]) for size in (1, 1, 8, 1)
+    )
+    start = shared.data_ptr
+    del shared
+    gpu_pool.release(streams[0])
+    del own
+    assert gpu_pool.empty(MIB, "uint8", stream=streams[0]).data_ptr == start
+
+
 @pytest.mark.parametrize("step", [20 * KIB, MIB])
 def test_busy_streams_that_grow_in_turn_need_what_they_would_alone(scratch, step):
     def reserved(count):

@@ -24,7 +24,6 @@ torch = _hooks.import_host("torch")
 _SOURCES = Path(__file__).parent
 
 
-
 def require_supported() -> None:
     _hooks.require_version("PyTorch", torch.__version__, "2.6", "3")
 

@@ -5,7 +5,8 @@
  *
  * First, a stream may have freed 6 MiB next to a shared hole of 4, and ask for 8. Neither hole
  * fits, but the two do. So a stream's hole counts with its reach, and borrows the part that it
- * lacks. One stream alone then gets the very addresses that it would if it had every hole.
+ * lacks. The smallest hole that fits is taken, whichever of the two arenas has it. One stream
+ * alone then gets nearly the same addresses as if it had every hole.
  *
  * Second, two streams that grow in turn at the end of one range would each be left with holes that
  * never touch. So the first stream to grow there is the range's *grower*, and any other that needs
@@ -33,16 +34,16 @@ static struct option better_of(struct option preferred, struct option other) {
 
 /* ---- The stream's own holes ---- */
 
+/* A span goes at the start of the reach, where it shares a page with the block before it. */
 static struct option own_option(struct arena *arena, const struct placement *placement) {
     struct span *hole = pool_find_hole(arena, placement);
     size_t size = placement->size;
     if (!hole)
         return no_option;
-    if (span_fits(hole, size, placement->alignment))
+    if (placement->alignment > GRANULE)
         return option_at(hole, align_up(span_start(hole), placement->alignment), size);
-    uintptr_t first = reach_start(heap_of(hole), hole), end = reach_end(heap_of(hole), hole);
-    return better_of(option_at(hole, min_size(span_start(hole), end - size), size),
-                     option_at(hole, max_size(first + size, span_end(hole)) - size, size));
+    uintptr_t start = reach_start(heap_of(hole), hole);
+    return option_at(start + size <= span_start(hole) ? hole->left : hole, start, size);
 }
 
 void pool_note_borrowing(struct arena *borrower, const struct span *hole, size_t size) {
@@ -120,6 +121,42 @@ static void find_shared_options(struct pool *pool, const struct arena *arena,
     }
 }
 
+static bool is_hole_of(const struct span *span, const struct arena *arena) {
+    return span && span->kind == SPAN_FREE && span->arena == arena;
+}
+
+/* A shared hole that fits more closely than the stream's `own`, which may be NULL. */
+static struct span *tighter_shared_hole(struct pool *pool, const struct span *own,
+                                        const struct placement *placement) {
+    struct span *hole = pool_find_hole(&pool->shared, placement);
+    if (!hole || hole == hole->range->last)
+        return NULL;
+    if (!own)
+        return hole;
+    /* One that touches a hole of the stream's is only a part of that hole's reach. */
+    if (is_hole_of(hole->left, own->arena) || is_hole_of(hole->right, own->arena))
+        return NULL;
+    const struct heap *heap = heap_of(own);
+    return hole->size < reach_end(heap, own) - reach_start(heap, own) ? hole : NULL;
+}
+
+bool pool_prefers_to_borrow(struct pool *pool, const struct span *own,
+                            const struct placement *placement) {
+    return heap_may_borrow(heap_of(own), own->left) || tighter_shared_hole(pool, own, placement);
+}
+
+/* Size decides between the two arenas, since choosing by idle pages would break up the large holes.
+ * The end of a range is the exception, because its size means nothing. */
+static struct option best_option(struct pool *pool, struct option own, struct option shared,
+                                 const struct placement *placement) {
+    struct span *tighter = tighter_shared_hole(pool, own.hole, placement);
+    if (tighter)
+        return shared_option_in(tighter, placement);
+    if (own.hole && shared.hole && shared.hole != shared.hole->range->last)
+        return own;
+    return better_of(own, shared);
+}
+
 vmmem_status pool_choose_for_stream(struct pool *pool, struct request *request,
                                     const struct placement *placement, struct span **hole) {
     struct arena *arena = request->arena;
@@ -128,7 +165,7 @@ vmmem_status pool_choose_for_stream(struct pool *pool, struct request *request,
     for (bool lost;;) {
         struct option any, polite;
         find_shared_options(pool, arena, placement, &any, &polite);
-        struct option best = better_of(own_option(arena, placement), polite);
+        struct option best = best_option(pool, own_option(arena, placement), polite, placement);
         *hole = best.hole;
         if (best.absent && request->effort == EFFORT_WARM)
             return VMMEM_OUT_OF_MEMORY;

@@ -60,6 +60,17 @@ static struct window window_for(const struct span *hole, const struct placement 
     return window_in(hole, start, start + placement->size);
 }
 
+/* For two holes where a span brings as many pages into use. Its own zone comes first, since leaving
+ * that would gain nothing. Then come the fewest moves, and then the closest fit. */
+static bool is_better(const struct span *hole, const struct span *other,
+                      const struct placement *placement) {
+    if (hole->range->zone != other->range->zone)
+        return hole->range->zone == zone_for(placement->size);
+    size_t absent = pages_count_absent(window_for(hole, placement));
+    size_t others = pages_count_absent(window_for(other, placement));
+    return absent != others ? absent < others : hole->size < other->size;
+}
+
 /* Finds the hole, in either zone, where the span brings the fewest pages into use. This visits
  * every span, so it is used only when the request would otherwise fail. */
 static struct span *find_hole_needing_fewest_pages(struct pool *pool, const struct arena *arena,
@@ -72,7 +83,7 @@ static struct span *find_hole_needing_fewest_pages(struct pool *pool, const stru
                 !span_fits(span, placement->size, placement->alignment))
                 continue;
             size_t pages = window_pages(window_for(span, placement));
-            if (pages < fewest || (pages == fewest && span->size < best->size))
+            if (pages < fewest || (pages == fewest && is_better(span, best, placement)))
                 best = span, fewest = pages;
         }
     }
@@ -227,6 +238,8 @@ static bool claim_warm_hole(struct pool *pool, struct arena *arena, struct place
                             struct span **hole) {
     *hole = pool_find_hole(arena, placement);
     if (unlikely(!*hole || (*hole)->size < placement->size || placement->fill != FILL_ANY))
+        return false;
+    if (unlikely(arena != &pool->shared) && pool_prefers_to_borrow(pool, *hole, placement))
         return false;
     fit_to(*hole, placement);
     struct expectation expected = expectation_in(*hole, placement);

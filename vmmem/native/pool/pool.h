@@ -255,6 +255,11 @@ size_t pool_gather_idle(struct pool *pool);
 vmmem_status pool_choose_for_stream(struct pool *pool, struct request *request,
                                     const struct placement *placement, struct span **hole);
 
+/* Whether pool_choose_for_stream might choose something other than the start of `own`, which is the
+ * stream's best hole and is large enough. */
+bool pool_prefers_to_borrow(struct pool *pool, const struct span *own,
+                            const struct placement *placement);
+
 /* Call this before a part of a shared hole goes to another arena. */
 void pool_note_borrowing(struct arena *borrower, const struct span *hole, size_t size);
 
