@@ -29,6 +29,13 @@ def test_our_cuda_declarations_match_the_real_header(tmp_path):
         assert widths(parameters) == widths(declared), ours
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
+def test_a_c_program_beside_the_driver(tmp_path, source):
+    driver_flags = "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY
+    assert run(compile_c(source, tmp_path / "program", *driver_flags)).stderr == ""
+
+
 @pytest.mark.peers
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_thrust_accepts_the_allocator(tmp_path):

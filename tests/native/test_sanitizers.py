@@ -6,6 +6,7 @@ import platform
 import subprocess
 
 import pytest
+import simulator
 from support import MIB, compile_c, library_files, library_flags, run
 
 pytestmark = pytest.mark.sanitizers
@@ -30,9 +31,9 @@ def build(tmp_path_factory):
         return compile_c(str(first), output, *rest, *options, *flags(sanitizer), "-r", link=False)
 
     @functools.cache
-    def build(source, sanitizer):
+    def build(source, sanitizer, *more):
         program = tmp_path_factory.mktemp("build") / "program"
-        return compile_c(source, program, *flags(sanitizer), library(sanitizer), link=False)
+        return compile_c(source, program, *flags(sanitizer), library(sanitizer), *more, link=False)
 
     return build
 
@@ -52,6 +53,12 @@ def test_other_programs_with_threads(build, sanitizer, source):
 @pytest.mark.parametrize("source", ["api.c", "backend.c", "exempt.c"])
 def test_contracts(build, source):
     assert run(*FIXED_LAYOUT, build(source, ADDRESS), env=OPTIONS).stderr == ""
+
+
+@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
+def test_contracts_beside_the_driver(build, source):
+    program = build(source, ADDRESS, "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY)
+    assert run(*FIXED_LAYOUT, program, env=OPTIONS).stderr == ""
 
 
 @pytest.mark.parametrize("bug", ["overrun", "after-free"])
