@@ -56,9 +56,12 @@ def test_contracts(build, source):
 
 
 @pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
-def test_contracts_beside_the_driver(build, source):
+def test_contracts_beside_the_driver(build, source, tmp_path):
     program = build(source, ADDRESS, "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY)
-    assert run(*FIXED_LAYOUT, program, env=OPTIONS).stderr == ""
+    # The simulated driver never frees a stream's record, since queued work may point to it.
+    (tmp_path / "leaks").write_text("leak:cuStreamCreate\n")
+    leaks = {"LSAN_OPTIONS": f"suppressions={tmp_path}/leaks:print_suppressions=0"}
+    assert run(*FIXED_LAYOUT, program, env=OPTIONS | leaks).stderr == ""
 
 
 @pytest.mark.parametrize("bug", ["overrun", "after-free"])
