@@ -148,7 +148,9 @@ def empty(targets: Targets) -> None:
 
 def holes(targets: Targets) -> None:
     few, many = 100, 10_000
-    cases = {f"torch.empty, {name}": (work.time_of_tensors_among_holes, name) for name in NAMES}
+    cases: dict[str, tuple[Callable[[str, int], float], str]] = {
+        f"torch.empty, {name}": (work.time_of_tensors_among_holes, name) for name in NAMES
+    }
     for kind in "vmmem.Stream", "bare handle":
         cases[f"vmmem.empty, {kind}"] = work.time_of_arrays_among_holes, kind
     rows = []

@@ -16,7 +16,7 @@ def assert_random_work_is_right(seed, operations):
 
 
 def test_random_work_on_many_streams_and_two_devices():
-    assert_random_work_is_right(seed=0, operations=50_000)
+    assert_random_work_is_right(seed=0, operations=100_000)
 
 
 @pytest.mark.sim
