@@ -7,7 +7,6 @@ since kernels do nothing and the simulated driver's calls cost what they happen 
 import argparse
 import operator
 import os
-import statistics
 from collections import Counter
 from collections.abc import Callable
 from functools import partial, reduce
@@ -18,14 +17,14 @@ import torch_workloads
 from builds import release_build
 from fresh_process import call
 from model_traces import MODEL_TRACES, trace_name
-from report import Targets, alternate, medians, table
+from report import Targets, table
 from torch_allocators import DEFAULT, EXPANDABLE, NAMES, VMMEM
 
 from vmmem import tracing
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 PAGE = 2 * MIB
-ROUNDS = 9
+ROUNDS = 501
 
 # The smallest device for each trace when every page has a handle of its own, and so can be moved.
 # Larger handles must not cost more than 2% beyond these.
@@ -135,11 +134,10 @@ def creates(targets: Targets) -> None:
 
 def empty(targets: Targets) -> None:
     sizes = {"4 B": 4, "64 KiB": 64 * KIB, "4 MiB": 4 * MIB, "256 MiB": 256 * MIB}
-    measure = partial(with_room, work.time_of_empty)
-    runs = alternate({n: partial(measure, n, tuple(sizes.values())) for n in NAMES}, ROUNDS)
     rows = []
-    for index, label in enumerate(sizes):
-        times = {name: statistics.median(run[index] for run in runs[name]) for name in NAMES}
+    for label, size in sizes.items():
+        contenders = {name: partial(work.tensor, name, size) for name in NAMES}
+        times = with_room(work.times, contenders, ROUNDS)
         rows.append([label, *(f"{time:.2f}" for time in times.values())])
         ratio = times[VMMEM] / times[DEFAULT]
         targets.at_most(f"torch.empty of {label}: time over the default's", ratio, 1)
@@ -148,14 +146,13 @@ def empty(targets: Targets) -> None:
 
 def holes(targets: Targets) -> None:
     few, many = 100, 10_000
-    cases: dict[str, tuple[Callable[[str, int], float], str]] = {
-        f"torch.empty, {name}": (work.time_of_tensors_among_holes, name) for name in NAMES
-    }
+    cases = {f"torch.empty, {name}": partial(work.tensor_among_holes, name) for name in NAMES}
     for kind in "vmmem.Stream", "bare handle":
-        cases[f"vmmem.empty, {kind}"] = work.time_of_arrays_among_holes, kind
+        cases[f"vmmem.empty, {kind}"] = partial(work.array_among_holes, kind)
     rows = []
     for label, case in cases.items():
-        times = medians({str(count): partial(with_room, *case, count) for count in (few, many)}, 3)
+        contenders = {str(count): partial(case, count) for count in (few, many)}
+        times = with_room(work.times, contenders, ROUNDS)
         rows.append([label, *(f"{time:.2f}" for time in times.values())])
         if "vmmem" in label:
             ratio = times[str(many)] / times[str(few)]

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import multiprocessing
+import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import simulator
 import torch
 import torch_allocators
 from cuda.bindings import driver
+from report import medians
 from torch_workloads import Round
 
 import vmmem
@@ -110,45 +113,64 @@ def creates(name: str, blocks: int, size: int) -> int:
     return int(calls["cuMemCreate"] + calls["cuMemAlloc"])
 
 
-def _microseconds(pair: Callable[[], object]) -> float:
-    """The thread's CPU time for one call, in the quickest of several batches."""
-    batches, calls = [], 2000
-    for _ in range(10):
-        start = time.thread_time()
-        for _ in range(calls):
-            pair()
-        batches.append(time.thread_time() - start)
-    return min(batches) * 1e6 / calls
+# ---- Timing ----
+
+Pair = Callable[[], object]
+_prepared: list[Pair] = []
 
 
-def time_of_empty(name: str, sizes: tuple[int, ...]) -> list[float]:
-    allocate = _tensors_from(name)
-    return [_microseconds(partial(allocate, size)) for size in sizes]
+def _prepare(make_pair: Callable[[], Pair]) -> None:
+    _prepared.append(make_pair())
+
+
+def _microseconds() -> float:
+    (pair,), calls = _prepared, 500
+    start = time.thread_time()
+    for _ in range(calls):
+        pair()
+    return (time.thread_time() - start) * 1e6 / calls
+
+
+def times(contenders: dict[str, Callable[[], Pair]], rounds: int) -> dict[str, float]:
+    """The median CPU time of each contender's pair, in us. Each has a process of its own. They take
+    turns every few ms on one core, because a virtual machine's speed changes within a second."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    fork = multiprocessing.get_context("fork")
+    with contextlib.ExitStack() as stack:
+        turns = {}
+        for name, make_pair in contenders.items():
+            process = stack.enter_context(fork.Pool(1))
+            process.apply(_prepare, [make_pair])
+            turns[name] = partial(process.apply, _microseconds)
+        return medians(turns, rounds)
+
+
+def tensor(name: str, size: int) -> Pair:
+    return partial(_tensors_from(name), size)
 
 
 HOLE = 64 * KIB
+_between_holes: list[Any] = []
 
 
-@contextlib.contextmanager
-def _holes(allocate: Allocate, count: int) -> Iterator[None]:
-    blocks = [allocate(HOLE) for _ in range(2 * count)]
-    del blocks[::2]
-    yield
+def _make_holes(allocate: Allocate, count: int) -> None:
+    _between_holes.extend(allocate(HOLE) for _ in range(2 * count))
+    del _between_holes[::2]
 
 
-def time_of_tensors_among_holes(name: str, holes: int) -> float:
+def tensor_among_holes(name: str, holes: int) -> Pair:
     allocate = _tensors_from(name)
     streams = itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()])
+    _make_holes(allocate, holes)
 
     def pair() -> None:
         torch.cuda.set_stream(next(streams))
         allocate(HOLE)
 
-    with _holes(allocate, holes):
-        return _microseconds(pair)
+    return pair
 
 
-def time_of_arrays_among_holes(kind: str, holes: int) -> float:
+def array_among_holes(kind: str, holes: int) -> Pair:
     turns = itertools.cycle([_arrays_on(STREAM_KINDS[kind]()) for _ in range(2)])
-    with _holes(_arrays_on(None), holes):
-        return _microseconds(lambda: next(turns)(HOLE))
+    _make_holes(_arrays_on(None), holes)
+    return lambda: next(turns)(HOLE)
