@@ -80,13 +80,13 @@ static void damage_a_pool(void) {
 
 static void damage_a_naive_allocator_with_streams(void) {
     OK(vmmem_allocator_create((vmmem_device){VMMEM_CUDA, 0}, VMMEM_NAIVE, &allocator));
-    take(100);
+    uintptr_t start = (uintptr_t)take(100);
     struct stream_layer *streams = as_stream_layer(allocator->innermost->outer);
-    struct tracked_block *block = list_first(&streams->live.nodes, struct tracked_block, node.link);
+    struct tracked_block *block = live_block_at(streams, start);
     DAMAGE(allocator->innermost->stats.reserved_bytes, 0);
     DAMAGE(allocator->innermost->stats.allocs, 2);
     DAMAGE(streams->layer.stats.live_bytes, 0);
-    DAMAGE(block->node.start, block->node.start + 8);
+    DAMAGE(block->by_start.key, start + 8);
     DAMAGE(block->allocation.state->references, 0);
 }
 

@@ -71,6 +71,9 @@ struct layer_ops {
     size_t size;
     /* Unlocked. Returns false, leaving nothing to destroy, if there is no memory. */
     bool (*init)(struct layer *);
+    /* Whether its `free` keeps the allocator alive for as long as it needs, and may then dispose of
+     * it. That saves the manager from taking the lock twice more, to do so. */
+    bool free_takes_hold;
 
     /* ---- Sent to the first layer that has them, which may call its inner layer in turn ---- */
 
@@ -116,6 +119,10 @@ struct layer_ops {
     size_t (*arena_idle_bytes)(struct layer *, const struct arena *);
     void (*settle_arena)(struct layer *, struct arena *);
     void (*close_arena)(struct layer *, struct arena *);
+    /* As `alloc` with EFFORT_WARM, and as `free` of a live block, for a caller that has the lock.
+     * They keep it. The caller also has a reference or a hold. */
+    vmmem_status (*alloc_warm)(struct layer *, struct request *, void **ptr);
+    void (*free_to_arena)(struct layer *, void *ptr);
 
     /* What the backend returned for the live block around an address, if it has a chunk to itself.
      */

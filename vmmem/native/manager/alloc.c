@@ -166,6 +166,8 @@ static NOINLINE vmmem_status free_with_hold(struct layer *top, void *ptr) {
     if (allocator->tracks_streams &&
         postpone_if_in_host_function(allocator_free_late, allocator, ptr))
         return VMMEM_OK;
+    if (top->ops->free_takes_hold)
+        return top->ops->free(top, ptr);
     if (!allocator_try_hold(allocator))
         return VMMEM_INVALID_POINTER;
     vmmem_status status = layer_call(top, free, ptr);

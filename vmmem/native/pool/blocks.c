@@ -65,15 +65,10 @@ static bool pop_close_fit(struct pool *pool, const struct request *request,
     return false;
 }
 
-static vmmem_status alloc_slot(struct pool *pool, struct request *request, void **ptr) {
-    struct thread_cache *cache = cache_of_this_thread(pool);
+static vmmem_status take_slot(struct pool *pool, struct thread_cache *cache,
+                              struct request *request, void **ptr) {
+    ASSERT_POOL_LOCKED(pool);
     bool usual_alignment = request->alignment == SLOT_UNIT;
-    if (cache &&
-        pop_close_fit(pool, request, usual_alignment ? cache->classes : &plain_classes, ptr))
-        return VMMEM_OK;
-
-    lock_and_merge_counters(pool, cache);
-    cache = usable_cache(pool, cache);
     unsigned size_class = class_for(request, usual_alignment ? classes_of(pool) : &plain_classes);
     ASSERT(is_aligned(class_slot_size(size_class), request->alignment));
     struct slab_lists *lists = cache ? &cache->slabs : &request->arena->slabs;
@@ -92,6 +87,17 @@ static vmmem_status alloc_slot(struct pool *pool, struct request *request, void 
             cache_refill(pool, cache, size_class);
     }
     pool_enforce_cache_limit(pool);
+    return status;
+}
+
+static vmmem_status alloc_slot(struct pool *pool, struct request *request, void **ptr) {
+    struct thread_cache *cache = cache_of_this_thread(pool);
+    bool usual_alignment = request->alignment == SLOT_UNIT;
+    if (cache &&
+        pop_close_fit(pool, request, usual_alignment ? cache->classes : &plain_classes, ptr))
+        return VMMEM_OK;
+    lock_and_merge_counters(pool, cache);
+    vmmem_status status = take_slot(pool, usable_cache(pool, cache), request, ptr);
     allocator_unlock(pool->layer.allocator);
     return status;
 }
@@ -121,9 +127,16 @@ static bool wants_huge_pages(const struct pool *pool, const struct request *requ
            os_huge_pages() >= (request->dense ? OS_HUGE_IF_ADVISED : OS_HUGE_ALWAYS);
 }
 
-static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *request, void **ptr) {
-    /* If fresh pages are not zero, the manager has the backend clear the whole block. */
-    bool zero = request->zero && pool->pages.backend->properties.has_system_pages;
+/* If fresh pages are not zero, the manager has the backend clear the whole block. */
+static bool pool_zeroes(const struct pool *pool, const struct request *request) {
+    return request->zero && pool->pages.backend->properties.has_system_pages;
+}
+
+/* Stores the pages that the block brought into use. */
+static vmmem_status take_span(struct pool *pool, struct request *request, void **ptr,
+                              struct window *claimed) {
+    ASSERT_POOL_LOCKED(pool);
+    bool zero = pool_zeroes(pool, request);
     size_t nbytes = max_size(request->nbytes, 1), size = align_up(nbytes, GRANULE);
     struct placement placement = {
         .size = size,
@@ -136,7 +149,6 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         .offset_unit = pool->staggers ? request->alignment : 0,
         .slack = size - nbytes,
     };
-    lock_and_merge_counters(pool, cache_of_this_thread(pool));
     vmmem_allocator *allocator = pool->layer.allocator;
     allocator->limits_block_bytes |= request->exempt;
     placement.may_add_granule =
@@ -160,9 +172,17 @@ static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *reques
         *ptr = (void *)block_start(span);
         pool_unpoison(pool, block_start(span), request->nbytes);
     }
-    allocator_unlock(allocator);
-    if (status == VMMEM_OK && zero) {
-        clear_block((uintptr_t)*ptr, request->nbytes, placement.claimed);
+    *claimed = placement.claimed;
+    return status;
+}
+
+static FLATTEN vmmem_status alloc_span(struct pool *pool, struct request *request, void **ptr) {
+    struct window claimed;
+    lock_and_merge_counters(pool, cache_of_this_thread(pool));
+    vmmem_status status = take_span(pool, request, ptr, &claimed);
+    allocator_unlock(pool->layer.allocator);
+    if (status == VMMEM_OK && pool_zeroes(pool, request)) {
+        clear_block((uintptr_t)*ptr, request->nbytes, claimed);
         request->zero = false;
     }
     return status;
@@ -189,8 +209,8 @@ static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *requ
     /* There may be room for the block as a span, though not for a slab of its class. */
     if (unlikely(status == VMMEM_OUT_OF_MEMORY && request->effort == EFFORT_LAST))
         return alloc_span(pool, request, ptr);
-    if (unlikely(request->zero) && status == VMMEM_OK && request->nbytes >= LAZY_ZERO_MIN &&
-        pool->pages.backend->properties.has_system_pages) {
+    if (unlikely(pool_zeroes(pool, request)) && status == VMMEM_OK &&
+        request->nbytes >= LAZY_ZERO_MIN) {
         struct slab *slab = as_slab(address_map_get(pool->map, (uintptr_t)*ptr));
         clear_block((uintptr_t)*ptr, request->nbytes, (struct window){.range = slab->span->range});
         request->zero = false;
@@ -198,30 +218,52 @@ static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *requ
     return status;
 }
 
+/* A graph memory has no slabs, so that any block can be made again at its former address. */
+static bool is_small(const struct request *request) {
+    return request->nbytes <= SMALL_MAX && request->alignment <= GRANULE && !request->exempt &&
+           !request->arena->graph_memory;
+}
+
 vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr) {
     struct pool *pool = as_pool(layer);
     ASSERT(is_power_of_two(request->alignment) && request->alignment >= SLOT_UNIT);
     if (!request->arena)
         request->arena = &pool->shared;
-    /* A graph memory has no slabs, so that any block can be made again at its former address. */
-    bool small = request->nbytes <= SMALL_MAX && request->alignment <= GRANULE &&
-                 !request->exempt && !request->arena->graph_memory;
-    vmmem_status status = small ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
+    vmmem_status status =
+        is_small(request) ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
     /* Another hole may need fewer new pages than the one that was tried. */
     request->last_effort_may_help |= request->over_limit;
     return status;
 }
 
-vmmem_status pool_free(struct layer *layer, void *ptr) {
+FLATTEN vmmem_status pool_alloc_warm(struct layer *layer, struct request *request, void **ptr) {
     struct pool *pool = as_pool(layer);
-    vmmem_allocator *allocator = layer->allocator;
-    struct thread_cache *cache = cache_of_this_thread(pool);
-    lock_and_merge_counters(pool, cache);
+    struct window claimed;
+    ASSERT(request->effort == EFFORT_WARM && request->arena && !pool_uses_caches(pool));
+    return is_small(request) ? take_slot(pool, NULL, request, ptr)
+                             : take_span(pool, request, ptr, &claimed);
+}
+
+static ALWAYS_INLINE bool free_block(struct pool *pool, struct thread_cache *cache, void *ptr) {
     struct map_entry *entry = address_map_get(pool->map, (uintptr_t)ptr);
-    bool freed = entry && entry->owner == allocator &&
+    bool freed = entry && entry->owner == pool->layer.allocator &&
                  (entry->slot_size ? free_slot(pool, cache, as_slab(entry), ptr)
                                    : free_span(pool, as_span(entry), ptr));
     pool_enforce_cache_limit(pool);
-    allocator_unlock_or_dispose(allocator);
+    return freed;
+}
+
+vmmem_status pool_free(struct layer *layer, void *ptr) {
+    struct pool *pool = as_pool(layer);
+    struct thread_cache *cache = cache_of_this_thread(pool);
+    lock_and_merge_counters(pool, cache);
+    bool freed = free_block(pool, cache, ptr);
+    allocator_unlock_or_dispose(layer->allocator);
     return freed ? VMMEM_OK : VMMEM_INVALID_POINTER;
+}
+
+void pool_free_to_arena(struct layer *layer, void *ptr) {
+    ASSERT_LOCKED(layer->allocator);
+    bool freed = free_block(as_pool(layer), NULL, ptr);
+    ASSERT(freed);
 }

@@ -2,12 +2,9 @@
 
 #include "pool/pool.h"
 
-enum { FIRST_BUCKET_COUNT = 8 };
-
-/* One thread's caches, in a hash table by pool. Only that thread uses the buckets. */
+/* One thread's caches. */
 struct cache_table {
-    struct thread_cache **buckets;
-    size_t bucket_count, cache_count;
+    struct hash_table by_pool; /* Only that thread uses it. */
     /* The caches whose pools are gone. Another thread cannot free one, because this thread may be
      * about to read it through current_cache. It lists it here, and the next look-up frees it. */
     _Atomic(struct thread_cache *) orphans;
@@ -25,52 +22,11 @@ static bool have_exit_key;
 
 /* ---- The table ---- */
 
-/* Fibonacci hashing: the product's upper half depends on all the low bits of the address. */
-static uint32_t hash_of(const struct pool *pool) {
-    return (uint32_t)((uintptr_t)pool * UINT64_C(0x9e3779b97f4a7c15) >> 32);
-}
-
-static struct thread_cache **bucket_for(const struct cache_table *table, uint32_t hash) {
-    return &table->buckets[(uint64_t)hash * table->bucket_count >> 32];
-}
-
-static void insert(struct cache_table *table, struct thread_cache *cache) {
-    struct thread_cache **bucket = bucket_for(table, cache->hash);
-    cache->next_in_bucket = *bucket;
-    *bucket = cache;
-}
-
-/* The body may free `cache`, or put it in another table. */
-#define for_each_in_table(cache, table)                                                            \
-    for (size_t bucket = 0; bucket < (table)->bucket_count; bucket++)                              \
-        for (struct thread_cache *cache = (table)->buckets[bucket], *next;                         \
-             cache && (next = cache->next_in_bucket, true); cache = next)
-
-static bool make_room_for_one(struct cache_table *table) {
-    if (table->cache_count < table->bucket_count)
-        return true;
-    struct cache_table larger = {.bucket_count =
-                                     max_size(2 * table->bucket_count, FIRST_BUCKET_COUNT)};
-    if (!(larger.buckets = calloc(larger.bucket_count, sizeof *larger.buckets)))
-        return false;
-    for_each_in_table(cache, table) {
-        insert(&larger, cache);
-    }
-    free(table->buckets);
-    table->buckets = larger.buckets;
-    table->bucket_count = larger.bucket_count;
-    return true;
-}
-
 static NOINLINE void free_orphans(struct cache_table *table) {
     for (struct thread_cache *cache = atomic_exchange(&table->orphans, NULL), *next; cache;
          cache = next) {
         next = cache->next_orphan;
-        struct thread_cache **link = bucket_for(table, cache->hash);
-        while (*link != cache)
-            link = &(*link)->next_in_bucket;
-        *link = cache->next_in_bucket;
-        table->cache_count--;
+        hash_table_remove(&table->by_pool, &cache->by_pool);
         if (current_cache == cache)
             current_cache = &no_cache;
         free(cache);
@@ -79,15 +35,12 @@ static NOINLINE void free_orphans(struct cache_table *table) {
 
 struct thread_cache *cache_switch_to(struct pool *pool) {
     struct cache_table *table = own_table;
-    if (!table || !table->cache_count)
+    if (!table)
         return NULL;
-    if (unlikely(load_relaxed(&table->orphans)))
+    if (unlikely(load_relaxed(&table->orphans))) /* A new pool may have an orphan's address. */
         free_orphans(table);
-    for (struct thread_cache *cache = *bucket_for(table, hash_of(pool)); cache;
-         cache = cache->next_in_bucket)
-        if (load_relaxed(&cache->pool) == pool)
-            return current_cache = cache;
-    return NULL;
+    struct hash_node *node = hash_table_find(&table->by_pool, (uintptr_t)pool);
+    return node ? current_cache = container_of(node, struct thread_cache, by_pool) : NULL;
 }
 
 /* ---- Threads and pools coming and going ---- */
@@ -97,7 +50,8 @@ static void at_thread_exit(void *exiting_table) {
     current_cache = &no_cache;
     own_table = NULL;
     pthread_mutex_lock(&cache_table_lock);
-    for_each_in_table(cache, table) {
+    for_each_hashed(node, &table->by_pool) {
+        struct thread_cache *cache = container_of(node, struct thread_cache, by_pool);
         struct pool *pool = load_relaxed(&cache->pool);
         if (!pool) {
             free(cache);
@@ -109,7 +63,7 @@ static void at_thread_exit(void *exiting_table) {
         allocator_unlock(pool->layer.allocator);
     }
     pthread_mutex_unlock(&cache_table_lock);
-    free(table->buckets);
+    hash_table_destroy(&table->by_pool);
     free(table);
 }
 
@@ -131,13 +85,13 @@ struct thread_cache *cache_attach(struct pool *pool) {
     ASSERT_POOL_LOCKED(pool);
     ASSERT(!cache_of_this_thread(pool));
     struct cache_table *table = find_or_create_own_table();
-    struct thread_cache *cache = table && make_room_for_one(table) ? cache_open_new(pool) : NULL;
+    struct thread_cache *cache =
+        table && hash_table_prepare(&table->by_pool) ? cache_open_new(pool) : NULL;
     if (!cache)
         return NULL;
     cache->table = table;
-    cache->hash = hash_of(pool);
-    insert(table, cache);
-    table->cache_count++;
+    cache->by_pool.key = (uintptr_t)pool;
+    hash_table_add(&table->by_pool, &cache->by_pool);
     return current_cache = cache;
 }
 

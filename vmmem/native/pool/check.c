@@ -53,7 +53,7 @@ static vmmem_status check_block(struct pool *pool, const struct span *span, stru
     VERIFY(span->size == align_up(span->offset + max_size(span->requested, 1), GRANULE));
     VERIFY(span->offset < GRANULE);
     for (uintptr_t address = span_start(span); address < span_end(span);
-         address = align_up(address + 1, MAP_STRIDE))
+         address = stride_start(address) + MAP_STRIDE)
         VERIFY(address_map_get(pool->map, address) == &span->entry);
     tally->live_blocks++;
     tally->live_bytes += span->requested;

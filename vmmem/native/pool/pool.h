@@ -34,8 +34,11 @@ enum zone { ZONE_SMALL, ZONE_LARGE, ZONE_COUNT };
 #define ALWAYS_FRESH_MIN (32 * MIB)
 
 /* A large block sets the address map's cell at its start, and at each multiple of this stride
- * within it. A search from an interior address therefore looks back one stride at most. */
-#define MAP_STRIDE (16 * MIB)
+ * within it. A search from an interior address therefore looks back one stride at most. With a
+ * power of two, all of a block's cells would fall in one set of the processor's cache. */
+#define MAP_STRIDE (16 * MIB + 32 * KIB)
+
+static inline uintptr_t stride_start(uintptr_t address) { return address - address % MAP_STRIDE; }
 
 _Static_assert(MAP_STRIDE % GRANULE == 0, "each multiple of the stride has a cell of its own");
 _Static_assert(SMALL_MAX % GRANULE == 0, "a small size stays small when it is aligned");
@@ -159,8 +162,9 @@ static inline void pool_note_freed(struct pool *pool, size_t nbytes) {
 
 static inline void pool_set_map_cells(struct pool *pool, const struct span *block,
                                       struct map_entry *entry) {
-    for (uintptr_t address = span_start(block), end = span_end(block); address < end;
-         address = align_up(address + 1, MAP_STRIDE))
+    uintptr_t start = span_start(block), end = span_end(block);
+    address_map_set(pool->map, start, GRANULE, entry);
+    for (uintptr_t address = stride_start(start) + MAP_STRIDE; address < end; address += MAP_STRIDE)
         address_map_set(pool->map, address, GRANULE, entry);
 }
 
@@ -178,6 +182,8 @@ static inline void pool_unpoison(const struct pool *pool, uintptr_t start, size_
 
 vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr);
 vmmem_status pool_free(struct layer *layer, void *ptr);
+vmmem_status pool_alloc_warm(struct layer *layer, struct request *request, void **ptr);
+void pool_free_to_arena(struct layer *layer, void *ptr);
 void *pool_resize(struct layer *layer, void *ptr, size_t nbytes);
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block);
 void pool_visit(struct layer *layer, block_visitor visit, void *context);
@@ -190,7 +196,7 @@ void pool_visit_extents(struct layer *layer, extent_visitor visit, void *context
 static inline struct map_entry *
 pool_entry_at_or_before(struct pool *pool, const struct range *range, uintptr_t address) {
     return address_map_search_down(pool->map, address,
-                                   max_size(range->base, align_down(address, MAP_STRIDE)));
+                                   max_size(range->base, stride_start(address)));
 }
 
 /* Whether blocks may take a little more room, to start on different cache sets. Under a limit they

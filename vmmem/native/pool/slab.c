@@ -1,5 +1,7 @@
 #include "pool/slab.h"
 
+#include <string.h>
+
 #include "pool/pool.h"
 
 /* The first slabs of a class are small, so that a part-filled slab in every class costs only a few
@@ -115,8 +117,10 @@ static vmmem_status create_slab(struct pool *pool, struct slab_lists *lists, uns
     slab->noted_in = pool->note_round;
     slab->taken = 0;
     slab->first_free = 1;
-    for (size_t index = 0; index <= slots + 1; index++)
-        store_relaxed(&slab->states[index], (uint16_t)(SLOT_FREE + index + 1));
+    /* No other thread can see the slab yet, and plain stores can be made many at a time. */
+    uint16_t state = SLOT_FREE + 1;
+    for (size_t index = 0; index <= slots + 1; index++, state++)
+        memcpy((void *)&slab->states[index], &state, sizeof state);
     /* Another thread may have listed a slab while pool_place had released the lock. This one goes
      * first so that it gets used, because a slab is freed only when a slot comes back to it. */
     list_slab(pool, slab, lists, true);

@@ -14,6 +14,7 @@
 
 #include "core/allocator.h"
 #include "pool/slab.h"
+#include "support/hash_table.h"
 #include "support/poison.h"
 
 /* The most that one thread's bins for one pool may hold, and that all threads' may together. The
@@ -49,9 +50,9 @@ struct thread_cache {
     _Alignas(64) struct cache_bin bins[CLASS_COUNT];
 
     _Atomic(struct pool *) pool; /* NULL once the pool is gone */
-    struct cache_table *table;   /* its thread's; these four are cache_table.c's */
-    uint32_t hash;
-    struct thread_cache *next_in_bucket, *next_orphan;
+    struct cache_table *table;   /* its thread's; these three are cache_table.c's */
+    struct hash_node by_pool;
+    struct thread_cache *next_orphan;
     struct link in_pool;
     unsigned next_to_drain;
     bool abandoned; /* Its thread has ended. */

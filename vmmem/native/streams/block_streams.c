@@ -18,8 +18,7 @@ vmmem_status identify_stream(struct layer *layer, void *handle, unsigned flags,
 
 static struct tracked_block *block_around(struct layer *layer, const void *ptr) {
     ASSERT_LOCKED(layer->allocator);
-    struct tree_node *node = address_tree_find(&as_stream_layer(layer)->live, (uintptr_t)ptr);
-    return node ? container_of(node, struct tracked_block, node) : NULL;
+    return live_block_around(as_stream_layer(layer), (uintptr_t)ptr);
 }
 
 static struct use *find_use(struct tracked_block *block, const struct stream *stream) {

@@ -6,10 +6,15 @@ static void count_down(struct stream_layer *self, struct tracked_block *block) {
     ASSERT(block->unfinished > 0);
     if (--block->unfinished)
         return;
-    allocator_unlock(self->layer.allocator);
-    layer_call(self->layer.inner, free, (void *)block->node.start);
-    allocator_lock(self->layer.allocator);
-    self->layer.stats.pending_bytes -= block->node.nbytes;
+    struct layer *inner = self->layer.inner;
+    if (self->uses_arenas) {
+        layer_call(inner, free_to_arena, (void *)block->by_start.key);
+    } else {
+        allocator_unlock(self->layer.allocator);
+        layer_call(inner, free, (void *)block->by_start.key);
+        allocator_lock(self->layer.allocator);
+    }
+    self->layer.stats.pending_bytes -= block->nbytes;
     if (block->arena_stream)
         stream_state_unref(self, block->arena_stream);
     if (block->graph_memory)
@@ -86,7 +91,7 @@ static bool prepare_to_wait(struct stream_layer *self, struct use *use) {
 void free_tracked_block(struct stream_layer *self, struct tracked_block *block) {
     ASSERT_LOCKED(self->layer.allocator);
     moment now = ++self->now;
-    self->layer.stats.pending_bytes += block->node.nbytes;
+    self->layer.stats.pending_bytes += block->nbytes;
     if (block->arena_stream)
         block->arena_stream->last_free = now;
     if (block->graph_memory)

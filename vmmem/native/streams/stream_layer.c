@@ -12,7 +12,6 @@ static bool streams_init(struct layer *layer) {
     const struct backend *backend = layer->allocator->backend;
     ASSERT(backend->streams);
     self->uses_arenas = backend->properties.stream_ordered && layer_with(layer->inner, open_arena);
-    address_tree_init(&self->live);
     address_tree_init(&self->streams);
     list_init(&self->graph_memories);
     list_init(&self->capture_scopes);
@@ -26,6 +25,7 @@ static void streams_destroy(struct layer *layer) {
     graph_memories_destroy(self);
     for_each_state(state, self) { stream_state_destroy(self, state); }
     allocator_unlock(layer->allocator);
+    hash_table_destroy(&self->live);
 }
 
 static vmmem_status fail_capturing(const char *action, void *handle, const char *advice) {
@@ -35,14 +35,19 @@ static vmmem_status fail_capturing(const char *action, void *handle, const char 
 
 /* ---- Allocating ---- */
 
-/* With the lock, which it releases for the call. */
+/* With the lock, which it may release for the call. */
 static vmmem_status try_inner(struct layer *layer, struct request *request, enum effort effort,
                               void **ptr) {
     enum effort asked = request->effort;
+    vmmem_status status;
     request->effort = effort;
-    allocator_unlock(layer->allocator);
-    vmmem_status status = layer_call(layer->inner, alloc, request, ptr);
-    allocator_lock(layer->allocator);
+    if (effort == EFFORT_WARM && request->arena) {
+        status = layer_call(layer->inner, alloc_warm, request, ptr);
+    } else {
+        allocator_unlock(layer->allocator);
+        status = layer_call(layer->inner, alloc, request, ptr);
+        allocator_lock(layer->allocator);
+    }
     request->effort = asked;
     return status;
 }
@@ -84,6 +89,8 @@ static vmmem_status give_memory(struct stream_layer *self, struct request *reque
                                 struct tracked_block *block) {
     struct layer *layer = &self->layer;
     ASSERT_LOCKED(layer->allocator);
+    if (!hash_table_prepare(&self->live))
+        return VMMEM_OUT_OF_MEMORY;
     /* Asking about a stream is a driver call, so none is asked about while idle memory will do. */
     void *ptr;
     vmmem_status status = unlikely(request->address) ? try_address(self, request, &ptr)
@@ -92,15 +99,11 @@ static vmmem_status give_memory(struct stream_layer *self, struct request *reque
         status = try_after_collecting(self, request, block->arena_stream, &ptr);
     TRY(status);
 
-    block->node = (struct tree_node){.start = (uintptr_t)ptr, .nbytes = request->nbytes};
-    if (address_tree_add(&self->live, &block->node) == TREE_ADDED) {
-        count_alloc(&layer->stats, request->nbytes);
-        return VMMEM_OK;
-    }
-    allocator_unlock(layer->allocator);
-    layer_call(layer->inner, free, ptr);
-    allocator_lock(layer->allocator);
-    return VMMEM_OUT_OF_MEMORY;
+    block->by_start.key = (uintptr_t)ptr;
+    block->nbytes = request->nbytes;
+    hash_table_add(&self->live, &block->by_start);
+    count_alloc(&layer->stats, request->nbytes);
+    return VMMEM_OK;
 }
 
 static NOINLINE vmmem_status choose_graph_arena(struct stream_layer *self, struct request *request,
@@ -178,7 +181,7 @@ static vmmem_status streams_alloc(struct layer *layer, struct request *request, 
     if (status == VMMEM_OK)
         status = give_memory(self, request, block);
     if (status == VMMEM_OK)
-        *ptr = (void *)block->node.start;
+        *ptr = (void *)block->by_start.key;
     else
         abandon(self, block);
     self->calls_ended++;
@@ -192,24 +195,26 @@ static vmmem_status streams_free(struct layer *layer, void *ptr) {
     struct stream_layer *self = as_stream_layer(layer);
     vmmem_allocator *allocator = layer->allocator;
     allocator_lock(allocator);
-    struct tree_node *node = address_tree_find_start(&self->live, (uintptr_t)ptr);
-    if (!node) {
+    struct tracked_block *block = live_block_at(self, (uintptr_t)ptr);
+    if (!block) {
         allocator_unlock(allocator);
         return VMMEM_INVALID_POINTER;
     }
+    allocator->holds++;
     self->calls_begun++;
-    address_tree_remove(&self->live, node);
-    count_free(&layer->stats, node->nbytes);
-    allocator_note_freed(allocator, node->nbytes);
-    free_tracked_block(self, container_of(node, struct tracked_block, node));
+    hash_table_remove(&self->live, &block->by_start);
+    count_free(&layer->stats, block->nbytes);
+    allocator_note_freed(allocator, block->nbytes);
+    free_tracked_block(self, block);
 
     /* After the last block of an allocator with no references, no later call would collect. */
-    if (!allocator->references && list_is_empty(&self->live.nodes))
+    if (!allocator->references && !self->live.count)
         collect(self, COLLECT_ALL);
     else if (layer_call_or(false, layer->inner, wants_blocks_back))
         collect_some(self, NULL);
     self->calls_ended++;
-    allocator_unlock(allocator);
+    allocator->holds--;
+    allocator_unlock_or_dispose(allocator);
     return VMMEM_OK;
 }
 
@@ -258,12 +263,21 @@ static vmmem_status streams_finish_stream(struct layer *layer, void *handle) {
 
 /* ---- Queries. The inner layer counts pending blocks as live, so this layer answers. ---- */
 
+static struct found_block describe(const struct tracked_block *block) {
+    return (struct found_block){.base = (void *)block->by_start.key, .nbytes = block->nbytes};
+}
+
 static bool streams_find(struct layer *layer, uintptr_t address, struct found_block *found) {
-    return find_in_tree(&as_stream_layer(layer)->live, address, found);
+    struct tracked_block *block = live_block_around(as_stream_layer(layer), address);
+    if (block)
+        *found = describe(block);
+    return block;
 }
 
 static void streams_visit(struct layer *layer, block_visitor visit, void *context) {
-    visit_tree(&as_stream_layer(layer)->live, visit, context);
+    for_each_hashed(node, &as_stream_layer(layer)->live) {
+        visit(context, describe(container_of(node, struct tracked_block, by_start)));
+    }
 }
 
 static void streams_read_stats(struct layer *layer, vmmem_stats *stats) {
@@ -281,17 +295,21 @@ static vmmem_status check_freed_uses(const struct stream_state *state, const str
 
 static vmmem_status streams_check(struct layer *layer) {
     struct stream_layer *self = as_stream_layer(layer);
-    size_t blocks, bytes;
-    VERIFY(address_tree_count(&self->live, &blocks, &bytes));
-    VERIFY(blocks == layer->stats.allocs - layer->stats.frees && bytes == layer->stats.live_bytes);
-    list_for_each(block, &self->live.nodes, struct tracked_block, node.link) {
+    size_t blocks = 0, bytes = 0;
+    for_each_hashed(node, &self->live) {
+        struct tracked_block *block = container_of(node, struct tracked_block, by_start);
         struct found_block inner;
-        VERIFY(layer_call(layer->inner, find, block->node.start, &inner));
-        VERIFY((uintptr_t)inner.base == block->node.start && inner.nbytes == block->node.nbytes);
+        blocks++;
+        bytes += block->nbytes;
+        VERIFY(live_block_at(self, node->key) == block);
+        VERIFY(layer_call(layer->inner, find, node->key, &inner));
+        VERIFY((uintptr_t)inner.base == node->key && inner.nbytes == block->nbytes);
         VERIFY(!block->allocation.state ||
                list_first(&block->uses, struct use, link) == &block->allocation);
         VERIFY(!!block->arena_stream + !!block->graph_memory == self->uses_arenas);
     }
+    VERIFY(blocks == self->live.count && blocks == layer->stats.allocs - layer->stats.frees);
+    VERIFY(bytes == layer->stats.live_bytes);
     for_each_state(state, self) {
         VERIFY(state->finished <= state->recorded && state->recorded <= self->now);
         VERIFY(state->references || state->last_free);
@@ -306,6 +324,7 @@ const struct layer_ops stream_layer = {
     .init = streams_init,
     .alloc = streams_alloc,
     .free = streams_free,
+    .free_takes_hold = true,
     .resize = streams_resize,
     .decayable_bytes = streams_decayable_bytes,
     .find = streams_find,

@@ -27,6 +27,7 @@
 #pragma once
 
 #include "core/allocator.h"
+#include "support/hash_table.h"
 
 /* The layer's clock, which advances with each free. Work is *from before* a moment if it was queued
  * before the free that had that number. The clock is always read before the backend is asked about
@@ -36,7 +37,7 @@ typedef uint64_t moment;
 struct stream_layer {
     struct layer layer;
     bool uses_arenas;
-    struct address_tree live;    /* of tracked_block */
+    struct hash_table live;      /* of tracked_block */
     struct address_tree streams; /* of stream_state, by id */
     struct link graph_memories;
     struct link capture_scopes; /* the latest first */
@@ -77,7 +78,8 @@ struct use {
 };
 
 struct tracked_block {
-    struct tree_node node;
+    struct hash_node by_start;
+    size_t nbytes;
     /* Its state is NULL for host memory that was allocated on no stream. */
     struct use allocation;
     /* The block holds a reference to whichever of these it will return to, if any. */
@@ -124,6 +126,22 @@ static inline vmmem_allocator *graph_memory_pool(const vmmem_graph_memory *memor
 
 #define for_each_state(state, self)                                                                \
     list_for_each(state, &(self)->streams.nodes, struct stream_state, by_id.link)
+
+/* With the lock. The live block that starts at an address, or NULL. */
+static inline struct tracked_block *live_block_at(struct stream_layer *self, uintptr_t start) {
+    struct hash_node *node = hash_table_find(&self->live, start);
+    return node ? container_of(node, struct tracked_block, by_start) : NULL;
+}
+
+/* With the lock. The live block that contains an address, or NULL. */
+static inline struct tracked_block *live_block_around(struct stream_layer *self,
+                                                      uintptr_t address) {
+    struct found_block inner;
+    struct tracked_block *block = live_block_at(self, address);
+    if (!block && layer_call(self->layer.inner, find, address, &inner))
+        block = live_block_at(self, (uintptr_t)inner.base);
+    return block && address - block->by_start.key < footprint(block->nbytes) ? block : NULL;
+}
 
 /* ---- block_streams.c: all without the lock ---- */
 

@@ -7,6 +7,12 @@ namespace {
 // The allocators that install() was given, by device. Each holds a reference.
 auto &chosen = *new std::map<int, vmmem_allocator *>;
 
+// Building the message inline would slow every allocation.
+[[noreturn]] C10_NOINLINE void refuse_device(DeviceIndex index) {
+    C10_THROW_ERROR(Error,
+                    c10::str("Invalid device argument ", int(index), ": did you call init?"));
+}
+
 } // namespace
 
 void choose_allocator(vmmem_allocator *allocator) {
@@ -21,8 +27,8 @@ void create_devices(int count) {
 }
 
 Device &device_at(DeviceIndex index) {
-    TORCH_CHECK(index >= 0 && size_t(index) < devices.size(), "Invalid device argument ",
-                int(index), ": did you call init?");
+    if (C10_UNLIKELY(index < 0 || size_t(index) >= devices.size()))
+        refuse_device(index);
     return *devices[index];
 }
 

@@ -21,8 +21,8 @@ struct SegmentTotals {
 // The device's lock guards it.
 class Statistics {
   public:
-    void add(const Block &block) { count(block, &Stat::increase); }
-    void remove(const Block &block) { count(block, &Stat::decrease); }
+    void add(const Block &block) { count<&Stat::increase>(block); }
+    void remove(const Block &block) { count<&Stat::decrease>(block); }
     void count_retry() { stats_.num_alloc_retries++; }
     void count_out_of_memory() { stats_.num_ooms++; }
     void count_release() { stats_.num_sync_all_streams++; }
@@ -39,7 +39,7 @@ class Statistics {
   private:
     static constexpr size_t LARGEST_SMALL_BLOCK = 1 << 20;
 
-    void count(const Block &block, void (Stat::*change)(size_t)) {
+    template <void (Stat::*change)(size_t)> void count(const Block &block) {
         for (int kind : {ALL, block.size() <= LARGEST_SMALL_BLOCK ? SMALL_POOL : LARGE_POOL}) {
             (stats_.allocation[kind].*change)(1);
             (stats_.allocated_bytes[kind].*change)(block.size());
