@@ -134,14 +134,16 @@ def creates(targets: Targets) -> None:
 
 def empty(targets: Targets) -> None:
     sizes = {"4 B": 4, "64 KiB": 64 * KIB, "4 MiB": 4 * MIB, "256 MiB": 256 * MIB}
+    cases = {label: partial(work.tensor, size=size) for label, size in sizes.items()}
+    cases |= {trace_name(path): partial(work.tensor_of_trace, path=path) for path in MODEL_TRACES}
     rows = []
-    for label, size in sizes.items():
-        contenders = {name: partial(work.tensor, name, size) for name in NAMES}
+    for label, case in cases.items():
+        contenders = {name: partial(case, name) for name in NAMES}
         times = with_room(work.times, contenders, ROUNDS)
         rows.append([label, *(f"{time:.2f}" for time in times.values())])
         ratio = times[VMMEM] / times[DEFAULT]
         targets.at_most(f"torch.empty of {label}: time over the default's", ratio, 1)
-    table("torch.empty, made and dropped: us of CPU time", ("size", *NAMES), rows)
+    table("torch.empty, made and dropped: us of CPU time", ("work", *NAMES), rows)
 
 
 def holes(targets: Targets) -> None:

@@ -149,6 +149,27 @@ def tensor(name: str, size: int) -> Pair:
     return partial(_tensors_from(name), size)
 
 
+def tensor_of_trace(name: str, path: Path) -> Pair:
+    """Each call makes the trace's next tensor, and drops those that die before the one after."""
+    allocate, live = _tensors_from(name), {}
+    steps: list[tuple[int, list[int]]] = []
+
+    def add_step(size: int, _alignment: int) -> int:
+        steps.append((size, []))
+        return len(steps) - 1
+
+    tracing.play(tracing.load(path), add_step, lambda index: steps[-1][1].append(index))
+    turns = itertools.cycle(enumerate(steps))
+
+    def pair() -> None:
+        index, (size, dying) = next(turns)
+        live[index] = allocate(size)
+        for index in dying:
+            del live[index]
+
+    return pair
+
+
 HOLE = 64 * KIB
 _between_holes: list[Any] = []
 
