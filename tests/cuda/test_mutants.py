@@ -43,7 +43,7 @@ MUTANTS = {
         "streams/graph_memory.c",
         "        if (may_still_run(memory))\n",
         "        if (settle(memory), may_still_run(memory))\n",
-        "is not mapped|work is still pending|a block lost its contents",
+        "is not mapped|has been freed since|work is still pending|a block lost its contents",
     ),
     "only the owner has access": Mutant(
         "backends/cuda_peers.c",
