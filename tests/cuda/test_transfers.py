@@ -273,6 +273,7 @@ def test_managed_memory_counts_as_that_of_its_stream_s_device(two_devices):
     np.testing.assert_array_equal(imported.numpy(), VALUES)
 
 
+@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="it takes only legacy capsules")
 def test_managed_memory_that_numpy_holds():
     host = vmmem.array(VALUES, device="pinned")  # both sides can use it, as they can managed memory
     held = np.from_dlpack(Producer(host, (13, 0)))
