@@ -1,6 +1,7 @@
 """Dropping things in a host function, where no CUDA call is allowed. On the simulated driver any
 such call is a violation, which fails the test."""
 
+import sysconfig
 import threading
 
 import pytest
@@ -48,6 +49,10 @@ def test_a_bare_handle_is_not_used_after_such_a_free(streams, device, reclaim):
 
 
 @pytest.mark.sim
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="the thread that made an object frees it",
+)
 def test_reclaiming_it_does_not_break_a_capture(gpu_pool, streams):
     bare = witness.new_bare_stream()
     held = [gpu_pool.empty(4 * MIB, "uint8", stream=bare)]
