@@ -9,7 +9,7 @@ from vmmem.buffers import Buffer
 from vmmem.devices import DeviceLike, as_device
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.storage import ordering, pickling
+from vmmem.storage import mapped_files, ordering, pickling
 from vmmem.streams import resolve_stream
 
 
@@ -52,6 +52,8 @@ class Storage(_ext.StorageBase):
             raise InvalidTypeError(f"deleter must be callable, got {deleter!r}")
         address, size = _ext.as_size(ptr, "ptr"), _ext.as_size(nbytes, "nbytes")
         return _ext.borrow(address, size, as_device(device), readonly, owner, deleter)
+
+    from_file = staticmethod(mapped_files.from_file)
 
     def detach(self) -> Buffer:
         """Give ownership back as a :class:`Buffer`, and leave this storage unusable.

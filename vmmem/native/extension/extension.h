@@ -228,6 +228,10 @@ bool array_ensure_storage(NDArray *array);
 bool array_is_contiguous(const NDArray *array, bool row_major);
 PyObject *tuple_of_ints(const int64_t *values, int count);
 
+extern const char alloc_ndarray_doc[];
+PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *keywords);
+
 PyObject *py_strided_view(PyObject *module, PyObject *args);
 
 /* ---- backend.c ---- */

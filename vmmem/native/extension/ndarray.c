@@ -203,6 +203,23 @@ static bool fits_storage(const NDArray *view, size_t offset) {
     return -lowest <= (__int128)offset * 8 / bits && highest < (size - offset) * 8 / bits;
 }
 
+const char alloc_ndarray_doc[] =
+    "alloc_ndarray($self, offset, shape, dtype)\n--\n\n"
+    "Carve a contiguous :class:`NDArray` at ``offset`` bytes. It keeps the storage alive.\n\n"
+    "Views may overlap. The offset must suit the element type, and the view must end within\n"
+    ":attr:`nbytes`.";
+
+PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *keywords) {
+    static struct signature signature = {
+        "alloc_ndarray", 3, 3, 3, {"offset", "shape", "dtype"}, {0}};
+    PyObject *values[3];
+    if (!bind_arguments(&signature, args, nargs, keywords, values))
+        return NULL;
+    const struct element *element = parse_element(values[2]);
+    return element ? array_carve(storage, NULL, values[0], values[1], element) : NULL;
+}
+
 /* Callers often read the arguments from another array, one at a time. If that array drops its
  * memory meanwhile, they do not belong together, and so the view is checked against the storage. */
 PyObject *py_strided_view(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -234,17 +234,6 @@ void storage_remove_view(Storage *storage) {
     Py_DECREF(storage);
 }
 
-static PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
-                                       PyObject *keywords) {
-    static struct signature signature = {
-        "alloc_ndarray", 3, 3, 3, {"offset", "shape", "dtype"}, {0}};
-    PyObject *values[3];
-    if (!bind_arguments(&signature, args, nargs, keywords, values))
-        return NULL;
-    const struct element *element = parse_element(values[2]);
-    return element ? array_carve(storage, NULL, values[0], values[1], element) : NULL;
-}
-
 /* ---- Attributes ---- */
 
 struct description {
@@ -310,10 +299,7 @@ static PyMemberDef members[] = {
 
 static PyMethodDef methods[] = {
     {"alloc_ndarray", AS_METHOD(storage_alloc_ndarray), METH_FASTCALL | METH_KEYWORDS,
-     "alloc_ndarray($self, offset, shape, dtype)\n--\n\n"
-     "Carve a contiguous :class:`NDArray` at ``offset`` bytes. It keeps the storage alive.\n\n"
-     "Views may overlap. The offset must suit the element type, and the view must end within\n"
-     ":attr:`nbytes`."},
+     alloc_ndarray_doc},
     {"_keep_streams", AS_METHOD(storage_keep_streams), METH_O, NULL},
     {0},
 };
