@@ -30,7 +30,15 @@ SAME(CU_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED);
 SAME(CU_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE);
 SAME(CU_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 SAME(CU_GRANULARITY_MINIMUM, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+SAME(CU_MEMORY_HOST, CU_MEMORYTYPE_HOST);
+SAME(CU_MEMORY_UNIFIED, CU_MEMORYTYPE_UNIFIED);
 
+SAME(sizeof(struct cu_rows_copy), sizeof(CUDA_MEMCPY2D));
+SAME(offsetof(struct cu_rows_copy, src.memory_type), offsetof(CUDA_MEMCPY2D, srcMemoryType));
+SAME(offsetof(struct cu_rows_copy, src.host), offsetof(CUDA_MEMCPY2D, srcHost));
+SAME(offsetof(struct cu_rows_copy, src.device), offsetof(CUDA_MEMCPY2D, srcDevice));
+SAME(offsetof(struct cu_rows_copy, dst.pitch), offsetof(CUDA_MEMCPY2D, dstPitch));
+SAME(offsetof(struct cu_rows_copy, width), offsetof(CUDA_MEMCPY2D, WidthInBytes));
 SAME(sizeof(struct cu_location), sizeof(CUmemLocation));
 SAME(offsetof(struct cu_location, id), offsetof(CUmemLocation, id));
 SAME(sizeof(struct cu_allocation), sizeof(CUmemAllocationProp));

@@ -79,6 +79,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuda_stream_is_capturing": (_STATUS, c_int, c_void_p, POINTER(c_bool)),
     "cuda_stream_wait": (_STATUS, c_int, c_void_p, c_int, c_void_p),
     "cuda_copy": (_STATUS, CDevice, c_void_p, CDevice, c_void_p, c_size_t, c_int, c_void_p),
+    "cuda_copy_rows": (
+        _STATUS,
+        *(CDevice, c_void_p, c_size_t) * 2,
+        *(c_size_t, c_size_t, c_int, c_void_p),
+    ),
 }
 
 

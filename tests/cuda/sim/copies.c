@@ -57,6 +57,22 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr s
     return copy(dst, src, size, stream, true, PEER_COPY);
 }
 
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *rows, CUstream stream) {
+    CALL(NEEDS_CONTEXT);
+    size_t width = rows->WidthInBytes;
+    REQUIRE(rows->srcPitch >= width && rows->dstPitch >= width, "a pitch is less than the width");
+    REQUIRE(rows->srcPitch <= INT32_MAX && rows->dstPitch <= INT32_MAX, "a pitch is too large");
+    uintptr_t dst =
+        rows->dstMemoryType == CU_MEMORYTYPE_HOST ? (uintptr_t)rows->dstHost : rows->dstDevice;
+    uintptr_t src =
+        rows->srcMemoryType == CU_MEMORYTYPE_HOST ? (uintptr_t)rows->srcHost : rows->srcDevice;
+    for (size_t row = 0; row < rows->Height; row++)
+        TRY(copy(dst + (rows->dstY + row) * rows->dstPitch + rows->dstXInBytes,
+                 src + (rows->srcY + row) * rows->srcPitch + rows->srcXInBytes, width, stream, true,
+                 COPY));
+    return CUDA_SUCCESS;
+}
+
 /* ---- Fills ---- */
 
 static void run_fill(const struct work *work) {

@@ -63,6 +63,7 @@ static const struct {
     ENTRY(cuMemGetAccess, 0),
     ENTRY(cuMemcpy, 0),
     ENTRY(cuMemcpyAsync, 0),
+    ENTRY(cuMemcpy2DAsync, 3020),
     ENTRY(cuMemcpyPeerAsync, 0),
     ENTRY(cuMemcpyHtoD, 3020),
     ENTRY(cuMemcpyHtoDAsync, 3020),

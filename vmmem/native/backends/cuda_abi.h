@@ -31,6 +31,8 @@ enum {
     CU_LOCATION_DEVICE = 1,
     CU_ACCESS_READ_WRITE = 3,
     CU_GRANULARITY_MINIMUM = 0,
+    CU_MEMORY_HOST = 1,
+    CU_MEMORY_UNIFIED = 4,
 };
 
 #define CU_LEGACY_STREAM ((void *)1)
@@ -50,6 +52,20 @@ struct cu_allocation {
 struct cu_access {
     struct cu_location location;
     int flags;
+};
+
+struct cu_rows {
+    size_t x, y;
+    int memory_type;
+    const void *host;
+    cu_u64 device;
+    void *array;
+    size_t pitch;
+};
+
+struct cu_rows_copy {
+    struct cu_rows src, dst;
+    size_t width, height;
 };
 
 /* X(name, suffix of the exported symbol, parameters). Each returns a cu_result. */
@@ -83,6 +99,7 @@ struct cu_access {
     X(cuMemUnmap, "", (cu_u64, size_t))                                                            \
     X(cuMemSetAccess, "", (cu_u64, size_t, const struct cu_access *, size_t))                      \
     X(cuMemcpyAsync, "", (cu_u64, cu_u64, size_t, void *))                                         \
+    X(cuMemcpy2DAsync, "_v2", (const struct cu_rows_copy *, void *))                               \
     X(cuMemcpyPeerAsync, "", (cu_u64, void *, cu_u64, void *, size_t, void *))                     \
     X(cuMemsetD8Async, "", (cu_u64, unsigned char, size_t, void *))                                \
     X(cuStreamCreate, "", (void **, unsigned))                                                     \

@@ -30,6 +30,47 @@ vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device sr
                                      : VMMEM_OK);
 }
 
+static struct cu_rows describe_rows(vmmem_device device, const void *ptr, size_t pitch) {
+    if (device.type == VMMEM_CPU)
+        return (struct cu_rows){.memory_type = CU_MEMORY_HOST, .host = ptr, .pitch = pitch};
+    return (struct cu_rows){
+        .memory_type = CU_MEMORY_UNIFIED, .device = (cu_u64)ptr, .pitch = pitch};
+}
+
+static vmmem_status queue_rows(vmmem_device dst_device, char *dst, size_t dst_pitch,
+                               vmmem_device src_device, const char *src, size_t src_pitch,
+                               size_t width, size_t rows, void *stream) {
+    bool between_devices = dst_device.type == VMMEM_CUDA && src_device.type == VMMEM_CUDA &&
+                           dst_device.id != src_device.id;
+    /* The driver's own call takes no larger pitch, and needs the two devices to be peers. */
+    if (!between_devices && max_size(dst_pitch, src_pitch) <= INT32_MAX) {
+        TRY(check_usable(stream));
+        struct cu_rows_copy copy = {describe_rows(src_device, src, src_pitch),
+                                    describe_rows(dst_device, dst, dst_pitch), width, rows};
+        return CU(cuMemcpy2DAsync, &copy, stream);
+    }
+    for (size_t row = 0; row < rows; row++)
+        TRY(queue_copy(dst_device, (cu_u64)(dst + row * dst_pitch), src_device,
+                       (cu_u64)(src + row * src_pitch), width, stream));
+    return VMMEM_OK;
+}
+
+vmmem_status vmmem_cuda_copy_rows(vmmem_device dst_device, void *dst, size_t dst_pitch,
+                                  vmmem_device src_device, const void *src, size_t src_pitch,
+                                  size_t width, size_t rows, int device_id, void *stream) {
+    if (dst_pitch < width || src_pitch < width)
+        return fail(VMMEM_INVALID_ARGUMENT,
+                    "the pitches %zu and %zu must be at least the width %zu", dst_pitch, src_pitch,
+                    width);
+    struct cuda_scope scope;
+    TRY(cuda_enter_for_stream(device_id, stream, &scope));
+    vmmem_status status = VMMEM_OK;
+    if (width && rows)
+        status = queue_rows(dst_device, dst, dst_pitch, src_device, src, src_pitch, width, rows,
+                            cuda_explicit_handle(stream));
+    return cuda_leave(&scope, status);
+}
+
 vmmem_status cuda_zero(struct backend *self, void *ptr, size_t nbytes, void *stream) {
     struct cuda_scope scope;
     TRY(cuda_enter(self->device.id, &scope));

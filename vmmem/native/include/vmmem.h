@@ -608,6 +608,14 @@ vmmem_status vmmem_cuda_stream_wait(int device_id, void *stream, int other_devic
 vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
                              const void *src, size_t nbytes, int device_id, void *stream);
 
+/**
+ * The same for ``rows`` pieces of ``width`` bytes each. A pitch is the distance in bytes from the
+ * start of one piece to that of the next, and is at least ``width``.
+ */
+vmmem_status vmmem_cuda_copy_rows(vmmem_device dst_device, void *dst, size_t dst_pitch,
+                                  vmmem_device src_device, const void *src, size_t src_pitch,
+                                  size_t width, size_t rows, int device_id, void *stream);
+
 /* ---- CUDA graphs ----
  *
  * A graph uses the same addresses each time that it is launched, long after its blocks were freed.
