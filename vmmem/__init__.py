@@ -41,6 +41,7 @@ from vmmem.storage.ndarray import NDArray
 from vmmem.storage.storage import Storage
 from vmmem.storage.wiring import connect as _connect
 from vmmem.streams import Stream
+from vmmem.weights import load_safetensors
 
 __version__: str = _lib.vmmem_version().decode()
 
@@ -80,6 +81,7 @@ __all__ = [
     "include_dir",
     "is_out_of_memory",
     "library_path",
+    "load_safetensors",
     "pinned",
     "preload_path",
     "register_backend",
