@@ -26,6 +26,10 @@ class InvalidTypeError(Error, TypeError):
     """An argument is of the wrong type."""
 
 
+class InvalidIndexError(Error, IndexError):
+    """An index is out of bounds, or is of a kind that cannot give a view."""
+
+
 class NotFoundError(Error, LookupError):
     """The manager has no such allocator."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NoReturn, Self, SupportsIndex, final
 
 import numpy as np
@@ -38,6 +39,18 @@ class NDArray(_ext.NDArrayBase):
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    def __iter__(self) -> Iterator[NDArray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reversed__(self) -> Iterator[NDArray]:
+        return map(self.__getitem__, reversed(range(len(self))))
+
+    # Python would otherwise compare the value with each view, and always answer False.
+    __contains__ = None
+
+    def __setitem__(self, index: _ext.Index, values: object) -> None:
+        copies.copy_into(self[index], values, None)
 
     def copyfrom(self, src: object, *, stream: object = None) -> Self:
         """Overwrite this array with another of the same shape, and return it.

@@ -73,7 +73,6 @@ def readable_on_host(array: NDArray) -> NDArray:
     if array.device.type != CUDA:
         prepare_host_access([array], None)
         return array
-    # Only an imported array can be non-contiguous, and its storage spans just its elements.
     storage = array.storage
     start, nbytes = (array.offset, array.nbytes) if array.is_contiguous else (0, storage.nbytes)
     copy = borrow(np.empty(nbytes, np.uint8))

@@ -52,6 +52,7 @@ def connect() -> None:
         stream_class=Stream,
         value_error=errors.InvalidValueError,
         type_error=errors.InvalidTypeError,
+        index_error=errors.InvalidIndexError,
         buffer_error=errors.ExchangeError,
         error_for_status=errors.error_for_status,
         elements=_elements,

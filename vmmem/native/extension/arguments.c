@@ -70,15 +70,18 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
 
 enum count_problem { COUNT_OK, COUNT_NOT_INTEGER, COUNT_NEGATIVE, COUNT_TOO_LARGE, COUNT_RAISED };
 
-static enum count_problem read_count(PyObject *value, int64_t *count) {
+static enum count_problem read_integer(PyObject *value, bool may_be_negative, int64_t *integer) {
     if (!PyLong_CheckExact(value) && (PyBool_Check(value) || !PyIndex_Check(value)))
         return COUNT_NOT_INTEGER;
     int overflow;
-    *count = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (*count >= 0)
+    *integer = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (*integer >= 0)
         return COUNT_OK;
-    if (!PyErr_Occurred())
-        return overflow > 0 ? COUNT_TOO_LARGE : COUNT_NEGATIVE;
+    if (!PyErr_Occurred()) {
+        if (overflow <= 0 && !may_be_negative)
+            return COUNT_NEGATIVE;
+        return overflow ? COUNT_TOO_LARGE : COUNT_OK;
+    }
     if (!PyErr_ExceptionMatches(PyExc_TypeError))
         return COUNT_RAISED;
     PyErr_Clear();
@@ -99,7 +102,7 @@ static bool refuse(enum count_problem problem, const char *name, const char *kin
 
 bool parse_size(PyObject *value, const char *name, size_t *size) {
     int64_t count = 0;
-    enum count_problem problem = read_count(value, &count);
+    enum count_problem problem = read_integer(value, false, &count);
     *size = (size_t)count;
     return problem == COUNT_OK || refuse(problem, name, "an integer", value);
 }
@@ -131,45 +134,82 @@ static PyObject *as_extents(PyObject *shape) {
     return extents;
 }
 
-static enum count_problem read_extents(PyObject *extents, struct layout *layout) {
+/* Reads one integer for each dimension. Returns how many there were, or -1 on an error. */
+static inline int parse_dimensions(PyObject *given, const char *name, bool may_be_negative,
+                                   int64_t *values) {
+    PyObject *items = PyTuple_CheckExact(given) ? Py_NewRef(given) : as_extents(given);
+    if (!items)
+        return -1;
+    if (Py_SIZE(items) > MAX_DIMS) {
+        Py_DECREF(items);
+        PyErr_Format(package.value_error, "%s has more than %d dimensions: %.200R", name, MAX_DIMS,
+                     given);
+        return -1;
+    }
+    int ndim = (int)Py_SIZE(items);
+    enum count_problem problem = COUNT_OK;
+    for (int dim = 0; problem == COUNT_OK && dim < ndim; dim++)
+        problem = read_integer(PyTuple_GetItem(items, dim), may_be_negative, &values[dim]);
+    Py_DECREF(items);
+    if (problem == COUNT_OK)
+        return ndim;
+    refuse(problem, name, "an integer or a sequence of integers", given);
+    return -1;
+}
+
+bool measure_layout(struct layout *layout) {
     /* Extents of zero are left out of the product, because the strides must still fit. */
     int64_t elements = 1;
     bool empty = false;
     for (int dim = 0; dim < layout->ndim; dim++) {
-        enum count_problem problem = read_count(PyTuple_GetItem(extents, dim), &layout->shape[dim]);
-        if (problem != COUNT_OK)
-            return problem;
+        ASSERT(layout->shape[dim] >= 0);
         if (layout->shape[dim] == 0)
             empty = true;
         else if (__builtin_mul_overflow(elements, layout->shape[dim], &elements))
-            return COUNT_TOO_LARGE;
+            return false;
     }
     /* A packed array must fit when it is unpacked, too. */
     const struct element *element = layout->element;
     int64_t lanes, unpacked_bytes;
     if (__builtin_mul_overflow(elements, (int64_t)element->lanes, &lanes) ||
         __builtin_mul_overflow(lanes, (int64_t)element->alignment, &unpacked_bytes))
-        return COUNT_TOO_LARGE;
+        return false;
     layout->nbytes = empty ? 0 : (size_t)(((__uint128_t)(uint64_t)lanes * element->bits + 7) / 8);
-    return COUNT_OK;
+    return true;
 }
 
 bool parse_layout(PyObject *shape, const struct element *element, struct layout *layout) {
-    PyObject *extents = PyTuple_CheckExact(shape) ? Py_NewRef(shape) : as_extents(shape);
-    if (!extents)
-        return false;
-    if (Py_SIZE(extents) > MAX_DIMS) {
-        Py_DECREF(extents);
-        PyErr_Format(package.value_error, "shape has more than %d dimensions: %.200R", MAX_DIMS,
-                     shape);
+    layout->element = element;
+    layout->ndim = parse_dimensions(shape, "shape", false, layout->shape);
+    return layout->ndim >= 0 &&
+           (measure_layout(layout) || refuse(COUNT_TOO_LARGE, "shape", NULL, shape));
+}
+
+bool parse_strides(PyObject *given, int ndim, int64_t *strides) {
+    int count = parse_dimensions(given, "strides", true, strides);
+    if (count >= 0 && count != ndim)
+        PyErr_Format(package.value_error, "strides %R do not match a shape of %d dimension(s)",
+                     given, ndim);
+    return count == ndim;
+}
+
+bool parse_new_shape(PyObject *const *args, Py_ssize_t nargs, struct layout *layout) {
+    ASSERT(nargs > 0);
+    if (nargs == 1 && !PyLong_CheckExact(args[0])) {
+        layout->ndim = parse_dimensions(args[0], "shape", true, layout->shape);
+        return layout->ndim >= 0;
+    }
+    if (nargs > MAX_DIMS) {
+        PyErr_Format(package.value_error, "shape has more than %d dimensions", MAX_DIMS);
         return false;
     }
-    layout->element = element;
-    layout->ndim = (int)Py_SIZE(extents);
-    enum count_problem problem = read_extents(extents, layout);
-    Py_DECREF(extents);
-    return problem == COUNT_OK ||
-           refuse(problem, "shape", "an integer or a sequence of integers", shape);
+    layout->ndim = (int)nargs;
+    for (int dim = 0; dim < layout->ndim; dim++) {
+        enum count_problem problem = read_integer(args[dim], true, &layout->shape[dim]);
+        if (problem != COUNT_OK)
+            return refuse(problem, "an extent of the shape", "an integer", args[dim]);
+    }
+    return true;
 }
 
 /* ---- Data types ---- */

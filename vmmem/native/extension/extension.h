@@ -31,6 +31,10 @@ struct element {
     char format[4];   /* of one lane, for the buffer protocol; empty if it has none */
 };
 
+static inline int64_t element_bits(const struct element *element) {
+    return (int64_t)element->bits * element->lanes;
+}
+
 struct layout {
     const struct element *element;
     int ndim;
@@ -99,7 +103,7 @@ typedef struct {
 extern struct package {
     PyObject *naive_class, *pooled_class, *buffer_class, *storage_class, *array_class;
     PyObject *device_class, *stream_class;
-    PyObject *value_error, *type_error, *buffer_error, *error_for_status;
+    PyObject *value_error, *type_error, *index_error, *buffer_error, *error_for_status;
     PyObject *elements, *find_element, *default_dtype;
     PyObject *allocator_objects, *defaults, *get_overrides, *choose_allocator;
     PyObject *allocate_storage, *streams_of_block;
@@ -142,6 +146,14 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
 bool parse_size(PyObject *value, const char *name, size_t *size);
 const struct element *parse_element(PyObject *dtype);
 bool parse_layout(PyObject *shape, const struct element *element, struct layout *layout);
+bool parse_strides(PyObject *given, int ndim, int64_t *strides);
+
+/* Reads the arguments of reshape into `ndim` and `shape`. Negative extents are left as they are. */
+bool parse_new_shape(PyObject *const *args, Py_ssize_t nargs, struct layout *layout);
+
+/* Sets `nbytes` from the other fields. Returns false, and raises nothing, if it is too large. */
+bool measure_layout(struct layout *layout);
+
 PyObject *device_object(vmmem_device device);
 
 /* Clears any exception but one like KeyboardInterrupt, and returns whether none is left. */
@@ -206,20 +218,11 @@ PyObject *py_zeros(PyObject *module, PyObject *const *args, Py_ssize_t nargs, Py
 
 /* ---- ndarray.c ---- */
 
-struct span {
-    char *data;
-    size_t nbytes;
-};
-
 /* An array with row-major strides and no memory. It is not yet known to the collector. */
 NDArray *array_new(const struct layout *layout);
 
-/* Makes a new array a view at `offset` from the start of `within`, or else of the storage. */
-bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset);
-
-/* A contiguous view at `offset` from the start of `within`, or of the storage if that is NULL. */
-PyObject *array_carve(Storage *storage, const struct span *within, PyObject *offset,
-                      PyObject *shape, const struct element *element);
+/* Makes a new array a view of the storage, with no address yet. Dropping the array undoes that. */
+bool array_attach(NDArray *view, Storage *storage);
 
 /* Makes the array's Storage if it has none yet. From then on, it always has one. */
 bool array_ensure_storage(NDArray *array);
@@ -228,11 +231,46 @@ bool array_ensure_storage(NDArray *array);
 bool array_is_contiguous(const NDArray *array, bool row_major);
 PyObject *tuple_of_ints(const int64_t *values, int count);
 
+/* ---- views.c ---- */
+
+struct span {
+    char *data;
+    size_t nbytes;
+};
+
+/* Where the elements of a view lie in its storage. */
+struct placement {
+    size_t offset; /* of the first element, in bytes */
+    struct layout layout;
+    int64_t strides[MAX_DIMS];
+};
+
+/* Makes a new array a view at `offset` from the start of `within`, or else of the storage. */
+bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset);
+
+/* Describes the array as it is at one moment, and returns a new reference to its storage. */
+Storage *array_placement(NDArray *array, struct placement *placement);
+
+/* A new view. Its bounds are checked, even if it is part of another array, because that array may
+ * have dropped its memory since. Its alignment is not checked. */
+NDArray *array_at(Storage *storage, const struct placement *placement);
+
+PyObject *array_view(NDArray *array, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords);
+
 extern const char alloc_ndarray_doc[];
 PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
                                 PyObject *keywords);
 
 PyObject *py_strided_view(PyObject *module, PyObject *args);
+
+/* ---- indexing.c ---- */
+
+PyObject *array_subscript(NDArray *array, PyObject *index);
+Py_ssize_t array_length(NDArray *array);
+
+/* ---- reshape.c ---- */
+
+PyObject *array_reshape(NDArray *array, PyObject *const *args, Py_ssize_t nargs);
 
 /* ---- backend.c ---- */
 

@@ -24,6 +24,7 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
         SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),
         SLOT(get_overrides),    SLOT(choose_allocator),  SLOT(allocate_storage),
         SLOT(huge_page_switch), SLOT(stream_class),      SLOT(streams_of_block),
+        SLOT(index_error),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;

@@ -38,33 +38,11 @@ static void set_storage(NDArray *array, Storage *storage) {
         PyObject_GC_Track(array);
 }
 
-/* Makes a new array a view of the storage. Dropping the array undoes that. */
-static bool attach(NDArray *view, Storage *storage) {
+bool array_attach(NDArray *view, Storage *storage) {
     ASSERT(!view->storage && !view->allocator);
     if (!storage_add_view(storage))
         return false;
     set_storage(view, storage);
-    return true;
-}
-
-bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset) {
-    if (!attach(view, storage))
-        return false;
-    char *base = within ? within->data : vmmem_block_data(storage->block);
-    size_t size = within ? within->nbytes : vmmem_block_size(storage->block);
-    if (offset > size || view->nbytes > size - offset) {
-        PyErr_Format(package.value_error,
-                     "a view at offset %zu needs %zu bytes, but the %s's size is %zu bytes", offset,
-                     view->nbytes, within ? "array" : "storage", size);
-        return false;
-    }
-    view->data = (char *)((uintptr_t)base + offset);
-    if ((uintptr_t)view->data & (view->element->alignment - 1)) {
-        PyErr_Format(package.value_error,
-                     "offset %zu is misaligned for %S, whose address must be a multiple of %zu",
-                     offset, view->element->dtype, view->element->alignment);
-        return false;
-    }
     return true;
 }
 
@@ -137,21 +115,6 @@ bool array_ensure_storage(NDArray *array) {
     return succeeded;
 }
 
-/* ---- Views ---- */
-
-PyObject *array_carve(Storage *storage, const struct span *within, PyObject *offset,
-                      PyObject *shape, const struct element *element) {
-    size_t offset_bytes = 0;
-    struct layout layout;
-    if ((offset && !parse_size(offset, "offset", &offset_bytes)) ||
-        !parse_layout(shape, element, &layout))
-        return NULL;
-    NDArray *view = array_new(&layout);
-    if (view && !array_place(view, storage, within, offset_bytes))
-        Py_CLEAR(view);
-    return (PyObject *)view;
-}
-
 bool array_is_contiguous(const NDArray *array, bool row_major) {
     int64_t expected = 1;
     for (int step = 0; array->nbytes && step < array->ndim; step++) {
@@ -161,92 +124,6 @@ bool array_is_contiguous(const NDArray *array, bool row_major) {
         expected *= array->shape[dim];
     }
     return true;
-}
-
-static PyObject *array_view(NDArray *array, PyObject *const *args, Py_ssize_t nargs,
-                            PyObject *keywords) {
-    static struct signature signature = {"view", 1, 3, 3, {"shape", "dtype", "offset"}, {0}};
-    PyObject *values[3];
-    if (!bind_arguments(&signature, args, nargs, keywords, values))
-        return NULL;
-    const struct element *element =
-        values[1] && values[1] != Py_None ? parse_element(values[1]) : array->element;
-    if (!element || !array_ensure_storage(array))
-        return NULL;
-    Storage *storage;
-    struct span within;
-    bool contiguous;
-    LOCK(array);
-    storage = (Storage *)Py_NewRef((PyObject *)array->storage);
-    within = (struct span){array->data, array->nbytes};
-    contiguous = array_is_contiguous(array, true);
-    UNLOCK();
-    PyObject *view = contiguous ? array_carve(storage, &within, values[2], values[0], element)
-                                : PyErr_Format(package.value_error,
-                                               "cannot view %R: it is not contiguous", array);
-    Py_DECREF(storage);
-    return view;
-}
-
-/* Whether every element of a new view lies in its storage, if the first is `offset` bytes in. */
-static bool fits_storage(const NDArray *view, size_t offset) {
-    if (!view->nbytes)
-        return true;
-    /* In elements, from the first. The extents' product fits in 63 bits, so nothing overflows. */
-    __int128 lowest = 0, highest = 0;
-    for (int dim = 0; dim < view->ndim; dim++) {
-        __int128 reach = (__int128)(view->shape[dim] - 1) * array_strides(view)[dim];
-        *(reach < 0 ? &lowest : &highest) += reach;
-    }
-    __int128 bits = view->element->bits * view->element->lanes;
-    __int128 size = vmmem_block_size(view->storage->block);
-    return -lowest <= (__int128)offset * 8 / bits && highest < (size - offset) * 8 / bits;
-}
-
-const char alloc_ndarray_doc[] =
-    "alloc_ndarray($self, offset, shape, dtype)\n--\n\n"
-    "Carve a contiguous :class:`NDArray` at ``offset`` bytes. It keeps the storage alive.\n\n"
-    "Views may overlap. The offset must suit the element type, and the view must end within\n"
-    ":attr:`nbytes`.";
-
-PyObject *storage_alloc_ndarray(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
-                                PyObject *keywords) {
-    static struct signature signature = {
-        "alloc_ndarray", 3, 3, 3, {"offset", "shape", "dtype"}, {0}};
-    PyObject *values[3];
-    if (!bind_arguments(&signature, args, nargs, keywords, values))
-        return NULL;
-    const struct element *element = parse_element(values[2]);
-    return element ? array_carve(storage, NULL, values[0], values[1], element) : NULL;
-}
-
-/* Callers often read the arguments from another array, one at a time. If that array drops its
- * memory meanwhile, they do not belong together, and so the view is checked against the storage. */
-PyObject *py_strided_view(PyObject *Py_UNUSED(module), PyObject *args) {
-    Storage *storage;
-    unsigned long long offset;
-    PyObject *shape, *strides, *dtype;
-    const struct element *element;
-    struct layout layout;
-    if (!PyArg_ParseTuple(args, "O!KOO!O", storage_type, &storage, &offset, &shape, &PyTuple_Type,
-                          &strides, &dtype) ||
-        !(element = parse_element(dtype)) || !parse_layout(shape, element, &layout))
-        return NULL;
-    NDArray *view = array_new(&layout);
-    if (!view)
-        return NULL;
-    for (int dim = 0; dim < view->ndim && dim < Py_SIZE(strides); dim++)
-        array_strides(view)[dim] = PyLong_AsLongLong(PyTuple_GetItem(strides, dim));
-    if (!PyErr_Occurred() && attach(view, storage)) {
-        view->data = (char *)((uintptr_t)vmmem_block_data(storage->block) + offset);
-        if (fits_storage(view, offset))
-            return (PyObject *)view;
-        PyErr_Format(package.value_error,
-                     "a view of shape %R and strides %R, at offset %llu, does not fit %R", shape,
-                     strides, offset, storage);
-    }
-    Py_DECREF(view);
-    return NULL;
 }
 
 /* Ends the life of a scratch array: it becomes an array of no elements in the storage `empty`, and
@@ -378,10 +255,19 @@ static PyMethodDef methods[] = {
      "view($self, shape, dtype=None, offset=0)\n--\n\n"
      "See the same memory with another shape or type, from ``offset`` bytes into this array.\n\n"
      "This array must be contiguous, and the view must end within it."},
+    {"reshape", AS_METHOD(array_reshape), METH_FASTCALL,
+     "reshape($self, /, *shape)\n--\n\n"
+     "See the same elements, in row-major order, with another shape. One extent may be -1.\n\n"
+     "It never copies. If no strides can give that shape, it raises :class:`InvalidValueError`."},
     {"_drop_memory", (PyCFunction)array_drop_memory, METH_O, NULL},
     {0},
 };
 
+/* Without this, an array's truth would be that of its length. */
+static int array_is_true(PyObject *Py_UNUSED(array)) { return 1; }
+
+/* There is no sq_item. With it, other libraries would take an array that they cannot share for a
+ * nested list, and read it one element at a time. */
 PyType_Spec array_spec = {
     .name = "vmmem.native._ext.NDArrayBase",
     .basicsize = sizeof(NDArray),
@@ -392,6 +278,9 @@ PyType_Spec array_spec = {
                              {Py_tp_getset, properties},
                              {Py_tp_members, members},
                              {Py_tp_methods, methods},
+                             {Py_mp_subscript, array_subscript},
+                             {Py_mp_length, array_length},
+                             {Py_nb_bool, array_is_true},
                              {Py_bf_getbuffer, array_get_buffer},
                              {Py_bf_releasebuffer, array_release_buffer},
                              {0}},
