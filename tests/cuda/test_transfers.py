@@ -111,8 +111,8 @@ def test_strided_arrays():
     x.copyto(vmmem.from_dlpack(behind.T))
     for result in (view.numpy(), view.copyto("cuda").numpy(), behind):
         np.testing.assert_array_equal(result, VALUES)
-    with pytest.raises(ValueError, match="not contiguous"):
-        view.copyfrom(VALUES)
+    view.copyfrom(-VALUES)
+    np.testing.assert_array_equal(x.numpy(), -VALUES.T)
 
 
 @pytest.mark.parametrize("consumer", ["ours", "bare", None, 1, 2])
@@ -240,9 +240,13 @@ def test_a_bare_handle_need_only_outlive_the_import(gpu_pool):
     row = vmmem.from_dlpack(x.view(6, offset=24), stream=bare)
     assert (row.data_ptr, row.offset) == (x.data_ptr + 24, 24)
     queue_fill(row, 0, bare)
+    storage = x.storage
+    del x
+    with pytest.raises(ValueError, match="1 view"):
+        storage.detach()
     del row
     ok(driver.cuStreamDestroy(bare))
-    assert x.numpy()[:, 0].tolist() == [0, 0, 12, 18]
+    assert storage.alloc_ndarray(0, 4, "float32", 6).numpy().tolist() == [0, 0, 12, 18]
 
 
 @pytest.mark.sim

@@ -73,7 +73,7 @@ def copy_within(memory, names, dice):
     src_dtype = dice.choice(DTYPES)
     allowed = [name for name in DTYPES if "float" in name or "int" in src_dtype]
     dtype = src_dtype if route == "ndarray" or dice.random() < 0.4 else dice.choice(allowed)
-    target = Layout(dice, shape, dtype, target_name == "cuda" or dice.random() < 0.4, False)
+    target = Layout(dice, shape, dtype, dice.random() < 0.4, False)
     src = Layout(dice, shape, src_dtype, dice.random() < 0.4, True)
 
     # No byte is above 63, so that every float is finite, in float32 too.

@@ -1,7 +1,10 @@
 """Indexing, reshape and strided alloc_ndarray, with NumPy as the reference."""
 
+import copy
 import gc
 import math
+import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -266,3 +269,97 @@ def test_a_misaligned_import_can_be_indexed():
     values = np.zeros(17, np.uint8)[1:].view(np.int32)
     values[:] = range(4)
     assert vmmem.from_dlpack(values).reshape(2, 2)[:, 1].numpy().tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16"])
+@pytest.mark.parametrize("index", np.s_[1, ::-1, (..., slice(None, None, -1)), (0, None), :0])
+def test_assignment_broadcasts_as_numpy_does(dtype, index):
+    x = counting((3, 4), dtype)
+    expected = x.numpy()
+    for values in (
+        7,
+        [1, 2, 3, 4],
+        np.arange(4).reshape(1, 1, 4),
+        x[2],
+        x[None, None, 1, 1],
+        x[0, ::-1],
+    ):
+        expected[index] = values.numpy() if isinstance(values, vmmem.NDArray) else values
+        x[index] = values
+        np.testing.assert_array_equal(x.numpy(), expected)
+
+
+def test_assignment_to_lanes_and_packed_values():
+    x = vmmem.zeros((2, 2), "int8x3")
+    x[0], x[1] = [1, 2, 3], 4
+    x[:, 1] = x[0, 0]
+    assert x.numpy().tolist() == [[[1, 2, 3]] * 2, [[4, 4, 4], [1, 2, 3]]]
+    packed = counting((8,), "uint4")
+    packed[:3], packed[4:7] = 9, packed[6]
+    assert packed.numpy().tolist() == [9, 9, 9, 3, 6, 6, 6, 7]
+
+
+def test_a_refused_assignment_changes_nothing():
+    x = counting((3, 4))
+    for values, error, message in [
+        ([1, 2], ValueError, r"shape \(2,\)"),
+        (x, ValueError, r"shape \(3, 4\)"),
+        (x[:0], ValueError, r"shape \(0, 4\)"),
+        (np.ones(3, np.int32), ValueError, r"shape \(3,\)"),
+        (vmmem.zeros(4, "uint32"), ValueError, "dtype uint32"),
+        (np.ones(4, np.float32), TypeError, "float32"),
+        (1.5, TypeError, "float64"),
+        (2**40, ValueError, "out of bounds"),
+    ]:
+        with pytest.raises(error, match=message):
+            x[1] = values
+    with pytest.raises(TypeError, match="delete"):
+        del x[0]
+    with pytest.raises(ValueError, match="shape"):
+        x.copyfrom(x[0])
+    assert x.numpy().ravel().tolist() == list(range(12))
+
+
+def test_a_single_value_converts_to_a_number():
+    digits = vmmem.array(list(b"12"), "uint8")
+    assert (int(digits[0]), float(digits[1])) == (49, 50.0)
+    assert complex(vmmem.array(1 + 2j)) == 1 + 2j
+    assert (float(vmmem.array(1.5, "bfloat16")), int(vmmem.array(-2, "int4"))) == (1.5, -2)
+    assert np.array(list(digits)).tolist() == [49, 50]
+    assert vmmem.array(list(vmmem.array([True, False]))).numpy().tolist() == [True, False]
+    for several in (digits, digits[:1], vmmem.zeros((), "int8x2")):
+        with pytest.raises(vmmem.InvalidTypeError, match="not a single value"):
+            int(several)
+
+
+def test_an_array_is_not_taken_for_a_list():
+    x = counting((2, 3))
+    assert type(np.reshape(x, (3, 2))) is np.ndarray
+    assert np.array([x, x[::-1]]).tolist() == [[[0, 1, 2], [3, 4, 5]], [[3, 4, 5], [0, 1, 2]]]
+    elsewhere = vmmem.Storage.from_pointer(4096, 16, "12:1").alloc_ndarray(0, 4, "float32")
+    for unreadable in (elsewhere[::2], vmmem.zeros(4, "int4")):
+        for data in (unreadable, [unreadable, unreadable]):
+            with pytest.raises(vmmem.ExchangeError):
+                np.asarray(data)
+    with pytest.raises(TypeError, match="shape"):
+        vmmem.empty(x[0, :0])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16"])
+@pytest.mark.parametrize("index", np.s_[1, ::-1, (..., slice(3, 0, -2)), (1, 2, ...), 3:])
+def test_a_view_can_be_shared_copied_and_pickled(dtype, index):
+    x = counting((3, 4), dtype)
+    view, expected = x[index], x.numpy()[index]
+    for same in (
+        view,
+        view.copyto("cpu"),
+        vmmem.array([view])[0],
+        vmmem.from_dlpack(view.__dlpack__()),
+        copy.deepcopy(view),
+        pickle.loads(pickle.dumps(view, 5)),
+    ):
+        np.testing.assert_array_equal(same.numpy(), expected, strict=True)
+    assert sys.getsizeof(view) - sys.getsizeof(x[:0]) == expected.nbytes
+    if dtype == "int32":
+        assert memoryview(view).tolist() == expected.tolist()
+        assert bytes(view) == expected.tobytes()

@@ -48,15 +48,22 @@ def _view_or_copy(array: NDArray) -> np.ndarray[Any, Any]:
 def to_numpy(array: NDArray) -> np.ndarray[Any, Any]:
     """A contiguous copy."""
     values = _view_or_copy(array)
-    is_copy = array.dtype.bits < 8 or (array.device.type == CUDA and array.is_contiguous)
+    is_copy = array.dtype.bits < 8 or (array.device.type == CUDA and values.flags.c_contiguous)
     return values if is_copy else values.copy()
+
+
+def to_number(array: NDArray) -> Any:
+    """The value of an array with no dimensions, as one of Python's numbers."""
+    if numpy_shape(array):
+        raise InvalidTypeError(f"cannot convert {array!r} to a number: it is not a single value")
+    return _view_or_copy(array).item()
 
 
 def _replace_ndarrays(data: Any) -> Any:
     """Turn NDArrays into NumPy arrays, inside lists and tuples too.
 
-    NumPy cannot read one that is packed or on a device. In a list it would even misread one with
-    no dimensions, by passing its bytes to ``int`` or ``float`` as text.
+    NumPy cannot read one that is packed or on a device. In a list it would even misread a bool with
+    no dimensions, because every array is true.
     """
     if is_ndarray(data):
         return _view_or_copy(data)

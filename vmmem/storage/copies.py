@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +35,15 @@ def _import_if_tensor(data: Any, stream: object = None) -> object:
     return from_dlpack(data, stream=stream if suits else None)
 
 
+def _broadcast(src: NDArray, shape: tuple[int, ...]) -> NDArray:
+    """A view that repeats ``src`` to fill a shape, which NumPy's rules must allow."""
+    if src.shape == shape:
+        return src
+    steps = [step if extent > 1 else 0 for extent, step in zip(src.shape, src.strides, strict=True)]
+    strides = (*[0] * len(shape), *steps)[len(steps) :]
+    return _ext.strided_view(src.storage, src.offset, shape, strides, src.dtype)
+
+
 def _write_packed(target: NDArray, values: np.ndarray[Any, Any], stream: object) -> None:
     scalar, bits = numpy_scalar(target.dtype), target.dtype.bits
     if is_host(target.device) and target.is_contiguous:
@@ -55,30 +65,41 @@ def _write(target: NDArray, values: np.ndarray[Any, Any], stream: object = None)
         transfers.prepare_host_access([target], stream)
         host_copies.copy_values(typed_view(target), values)
     else:
-        staged = np.require(values, numpy_scalar(target.dtype), ["C", "ALIGNED"])
-        transfers.copy_elements(target, transfers.borrow_like(target, staged), stream)
+        # Values that are only repeated by a stride of zero are staged once.
+        steps = values.strides[: target.ndim]
+        distinct = values[(*(slice(None if step else 1) for step in steps), ...)]
+        staged = np.require(distinct, numpy_scalar(target.dtype), ["C", "ALIGNED"])
+        src = transfers.borrow(staged).alloc_ndarray(0, staged.shape[: target.ndim], target.dtype)
+        transfers.copy_elements(target, _broadcast(src, target.shape), stream)
 
 
-def _require_shape(given: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if given != expected:
+def _check_shape(given: tuple[int, ...], expected: tuple[int, ...], broadcast: bool) -> None:
+    """As in NumPy's assignment, a source that is broadcast may have extra dimensions of one."""
+    pairs = itertools.zip_longest(reversed(given), reversed(expected), fillvalue=1)
+    if given != expected and not (broadcast and all(have in (1, need) for have, need in pairs)):
         raise InvalidValueError(f"cannot copy src of shape {given} to an array of shape {expected}")
 
 
-def copy_into(target: NDArray, src: object, stream: object) -> None:
+def copy_into(target: NDArray, src: object, stream: object, broadcast: bool = False) -> None:
     if target.readonly:
         raise InvalidValueError(f"cannot copy to {target!r}: it is read-only")
     may_convert = not is_ndarray(src)
     src = _import_if_tensor(src, stream)
     if is_ndarray(src) and (src.dtype == target.dtype or not may_convert):
-        _require_shape(src.shape, target.shape)
+        _check_shape(src.shape, target.shape, broadcast)
         if src.dtype != target.dtype:
             raise InvalidValueError(
                 f"cannot copy src of dtype {src.dtype} to an array of dtype {target.dtype}"
             )
-        transfers.copy_elements(target, src, stream)
-        return
-    values = conversion.read_source(src, target.dtype)
-    _require_shape(values.shape, numpy_shape(target))
+        # Strides cannot repeat packed values, so those are unpacked below.
+        if src.shape == target.shape or src.dtype.bits >= 8:
+            transfers.copy_elements(target, _broadcast(src, target.shape), stream)
+            return
+    values, shape = conversion.read_source(src, target.dtype), numpy_shape(target)
+    _check_shape(values.shape, shape, broadcast)
+    if values.shape != shape:
+        extra = max(values.ndim - len(shape), 0)
+        values = np.broadcast_to(values.reshape(values.shape[extra:]), shape)
     _write(target, values, stream)
 
 

@@ -192,8 +192,10 @@ def _share(array: NDArray, consumer: StreamRef | None) -> NDArray:
     storage = array.storage
     if consumer is not None and with_owner(consumer) is None:
         # A bare handle need only outlive the new array, so that alone may remember it.
+        # Its owner is a view, which keeps the storage from shrinking or being detached.
+        whole = storage.alloc_ndarray(0, storage.nbytes, "uint8")
         storage = _ext.borrow(
-            storage.data_ptr, storage.nbytes, storage.device, storage.readonly, storage, None
+            whole.data_ptr, whole.nbytes, whole.device, whole.readonly, whole, None
         )
         storage._keep_streams(BlockStreams(consumer, borrowed=True))
     return _ext.strided_view(storage, array.offset, array.shape, array.strides, array.dtype)

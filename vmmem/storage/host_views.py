@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,25 @@ def address_of(values: np.ndarray[Any, Any]) -> int:
     return int(values.__array_interface__["data"][0])
 
 
+def element_bytes(array: NDArray) -> int:
+    """For an array that has elements, and whose elements are whole bytes."""
+    return array.nbytes // array.size
+
+
+def addresses_of(array: NDArray) -> np.ndarray[Any, Any]:
+    """A NumPy array at the same addresses, to ask NumPy about overlap. It must never be read,
+    because the memory may be a device's."""
+    size = element_bytes(array)
+    interface = {
+        "version": 3,
+        "data": (array.data_ptr, True),
+        "typestr": f"|V{size}",
+        "shape": array.shape,
+        "strides": tuple(stride * size for stride in array.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 def _view_as(array: NDArray, dtype: str) -> np.ndarray[Any, Any]:
     same = _ext.strided_view(array.storage, array.offset, array.shape, array.strides, dtype)
     return np.asarray(memoryview(same))
@@ -36,9 +56,9 @@ def raw_view(array: NDArray) -> np.ndarray[Any, Any]:
         return np.asarray(memoryview(array))
     if dtype.bits >= 8:
         return _view_as(array, f"uint{dtype.bits}x{dtype.lanes}")
-    element_bytes, leftover_bits = divmod(dtype.bits * dtype.lanes, 8)
+    whole_bytes, leftover_bits = divmod(dtype.bits * dtype.lanes, 8)
     if not leftover_bits:
-        return _view_as(array, f"uint8x{element_bytes}")
+        return _view_as(array, f"uint8x{whole_bytes}")
     return np.asarray(memoryview(array.view(array.nbytes, "uint8")))
 
 

@@ -20,6 +20,9 @@ class NDArray(_ext.NDArrayBase):
 
     Hand it to a library that does, with no copy: ``np.asarray(x)``, ``memoryview(x)`` or any
     ``from_dlpack(x)``. ``sys.getsizeof``, and so Dask, counts its bytes.
+
+    Indexing it as in NumPy gives a view, and ``x[index] = values`` copies; see :doc:`/views`. It
+    is always true in a condition.
     """
 
     __slots__ = ()
@@ -50,7 +53,20 @@ class NDArray(_ext.NDArrayBase):
     __contains__ = None
 
     def __setitem__(self, index: _ext.Index, values: object) -> None:
-        copies.copy_into(self[index], values, None)
+        copies.copy_into(self[index], values, None, broadcast=True)
+
+    def __delitem__(self, index: _ext.Index) -> NoReturn:
+        raise InvalidTypeError("cannot delete the elements of an array")
+
+    # Without these, Python would read the array's bytes as the text of a number.
+    def __int__(self) -> int:
+        return int(conversion.to_number(self))
+
+    def __float__(self) -> float:
+        return float(conversion.to_number(self))
+
+    def __complex__(self) -> complex:
+        return complex(conversion.to_number(self))
 
     def copyfrom(self, src: object, *, stream: object = None) -> Self:
         """Overwrite this array with another of the same shape, and return it.
@@ -61,7 +77,8 @@ class NDArray(_ext.NDArrayBase):
 
         With ``stream``, a copy between CUDA and pinned memory is only queued, and the stream is
         recorded on both arrays. Every other copy has finished when the call returns, and so has
-        one of packed values that end within a byte.
+        one of packed values that end within a byte. A copy that the strides would split into many
+        driver calls or very short rows, such as a transpose, goes through the host and waits too.
         """
         copies.copy_into(self, src, stream)
         return self

@@ -10,17 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vmmem.devices import CPU, CUDA, PINNED, Device, cpu, is_host, pinned
+from vmmem.devices import CUDA, PINNED, Device, cpu, is_host, pinned
 from vmmem.errors import DeviceError, InvalidValueError
 from vmmem.native import _ext
-from vmmem.native.binding import CDevice, lib
-from vmmem.storage import host_copies, ordering, packing
-from vmmem.storage.host_views import address_of, raw_view
+from vmmem.storage import driver_copies, host_copies, ordering, packing, row_plans
+from vmmem.storage.host_views import address_of, addresses_of, element_bytes, raw_view
 from vmmem.streams import StreamRef, refuse_stream, resolve_stream
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
     from vmmem.storage.storage import Storage
+
+# A copy that is rearranged on the host goes in pieces of at most this size. No element is larger.
+_STAGING_BYTES = 8 * 2**20
+
+# Each call becomes a node of the graph.
+_MOST_CAPTURED_CALLS = 1024
 
 
 def borrow(values: np.ndarray[Any, Any]) -> Storage:
@@ -31,10 +36,6 @@ def borrow(values: np.ndarray[Any, Any]) -> Storage:
 def borrow_like(array: NDArray, values: np.ndarray[Any, Any]) -> NDArray:
     """View the memory of a contiguous NumPy array with the shape and dtype of ``array``."""
     return borrow(values).alloc_ndarray(0, array.shape, array.dtype)
-
-
-def _empty_like(array: NDArray, device: Device) -> NDArray:
-    return _ext.empty(array.shape, array.dtype, device)
 
 
 def _stream_of_either(stream: object, devices: Sequence[Device]) -> StreamRef:
@@ -68,56 +69,83 @@ def prepare_host_access(arrays: Sequence[NDArray], stream: object) -> None:
         ordering.wait_on_host(array.storage)
 
 
+def _dense_on_host(array: NDArray) -> NDArray:
+    """A new array in pageable memory, whose elements lie in the same order but without gaps."""
+    if array.is_contiguous:
+        return borrow_like(array, np.empty(array.nbytes, np.uint8))
+    strides, size = row_plans.dense_strides(array.shape, array.strides), element_bytes(array)
+    lowest, highest = row_plans.reach(array.shape, strides)
+    storage = borrow(np.empty((highest - lowest + 1) * size, np.uint8))
+    return storage.alloc_ndarray(-lowest * size, array.shape, array.dtype, strides)
+
+
 def readable_on_host(array: NDArray) -> NDArray:
-    """The array itself if it is in host memory, or else a copy there with the same strides."""
+    """The array itself if it is in host memory, or else a copy there, in the same order."""
     if array.device.type != CUDA:
         prepare_host_access([array], None)
         return array
-    storage = array.storage
-    start, nbytes = (array.offset, array.nbytes) if array.is_contiguous else (0, storage.nbytes)
-    copy = borrow(np.empty(nbytes, np.uint8))
-    copy_bytes(
-        copy.alloc_ndarray(0, nbytes, "uint8"), storage.alloc_ndarray(start, nbytes, "uint8"), None
-    )
-    return _ext.strided_view(copy, array.offset - start, array.shape, array.strides, array.dtype)
+    copy = _dense_on_host(array)
+    driver_copies.copy(copy, array, resolve_stream(None, array.device), blocking=True)
+    return copy
 
 
-def _copy_on_stream(target: NDArray, src: NDArray, stream: StreamRef, blocking: bool) -> None:
-    # A blocking copy comes after the work of every stream that uses either array. A queued copy
-    # waits only for the two allocation streams, so that it can run beside other work.
-    streams_of = ordering.all_streams if blocking else ordering.allocation_streams
-    pageable = CPU in (target.device.type, src.device.type)
-    if pageable and stream.is_capturing():  # before the graph gets an address that will not last
-        raise DeviceError(
-            "cannot copy to or from pageable memory during a stream capture; use pinned memory"
-        )
+def _copy_through_host(target: NDArray, src: NDArray) -> None:
+    """Read and write each device in its own order, and let NumPy rearrange the elements."""
+    if target.nbytes > _STAGING_BYTES:
+        # Halving the dimension that spans the most memory leaves the rows as wide as they can be.
+        def span(dim: int) -> int:
+            steps = [abs(array.strides[dim]) for array in (target, src) if array.strides[dim]]
+            return (target.shape[dim] - 1) * min(steps, default=1)
+
+        dim = max(range(target.ndim), key=span)
+        middle = target.shape[dim] // 2
+        for half in (slice(middle), slice(middle, None)):
+            index = (slice(None),) * dim + (half,)
+            _copy_through_host(target[index], src[index])
+        return
+    readable = readable_on_host(src)
+    staged = _dense_on_host(target) if target.device.type == CUDA else target
+    copy_bytes(staged, readable, None)
+    if staged is not target:
+        driver_copies.copy(target, staged, resolve_stream(None, target.device), blocking=True)
+
+
+def _is_cheaper_through_host(target: NDArray, src: NDArray, direct: row_plans.Plan) -> bool:
+    cost = row_plans.host_cost(target.nbytes)
+    if direct.cost <= cost:
+        return False
     for array in (target, src):
-        ordering.make_wait(stream, streams_of(array.storage))
-        if not blocking and not pageable:
-            ordering.record(array.storage, stream)
-    lib.vmmem_cuda_copy(
-        *(CDevice(*target.device), target.data_ptr),
-        *(CDevice(*src.device), src.data_ptr),
-        *(src.nbytes, stream.device_id, stream.handle),
-    )
-    # Pageable memory has no streams, so nothing would delay its reuse until a queued copy ends.
-    if blocking or pageable:
-        try:
-            stream.synchronize()
-        except DeviceError:  # the copy may still be running
-            for array in (target, src):
-                if array.device.type != CPU:
-                    ordering.record(array.storage, stream)
-            raise
+        if array.device.type == CUDA:
+            dense = row_plans.dense_strides(array.shape, array.strides)
+            cost += row_plans.plan(array.shape, array.strides, dense, element_bytes(array)).cost
+    return cost < direct.cost
 
 
-def _overlap(a: NDArray, b: NDArray) -> bool:
-    """For contiguous arrays of one size.
+def _copy_disjoint(target: NDArray, src: NDArray, stream: StreamRef, blocking: bool) -> None:
+    if not (target.is_contiguous and src.is_contiguous):
+        direct = driver_copies.plan(target, src)
+        if _is_cheaper_through_host(target, src, direct):
+            if not stream.is_capturing():
+                stream.synchronize()
+                _copy_through_host(target, src)
+                return
+            if direct.calls > _MOST_CAPTURED_CALLS:
+                raise DeviceError(
+                    f"cannot copy {src!r} to {target!r} during a stream capture: their strides "
+                    f"would need {direct.calls} driver calls, or a wait on the host"
+                )
+    driver_copies.copy(target, src, stream, blocking)
+
+
+def _may_overlap(a: NDArray, b: NDArray) -> bool:
+    """False only if the two arrays, which are of one size, certainly share no byte.
 
     The devices are ignored. Host memory and all CUDA devices share one address space, and the same
     bytes can go by two device names: pinned memory, for one, is also usable as CUDA memory.
     """
-    return abs(a.data_ptr - b.data_ptr) < a.nbytes
+    if a.is_contiguous and b.is_contiguous:
+        return abs(a.data_ptr - b.data_ptr) < a.nbytes
+    return host_copies.overlaps(addresses_of(a), addresses_of(b))
 
 
 def _cuda_stream_for(target: NDArray, src: NDArray, stream: object) -> StreamRef | None:
@@ -137,24 +165,13 @@ def copy_bytes(target: NDArray, src: NDArray, stream: object) -> None:
         host_copies.copy_values(raw_view(target), raw_view(src))
         return
 
-    if target.device.type == CUDA and not target.is_contiguous:
-        raise InvalidValueError(f"cannot copy to {target!r}: it is on a device and not contiguous")
     blocking = stream is None
-    if not src.is_contiguous or not target.is_contiguous:
-        # The driver copies only contiguous bytes, so the elements are rearranged on the host.
-        queue.synchronize()
-        readable = readable_on_host(src)
-        if target.device.type == CUDA:
-            staged = _empty_like(src, cpu())
-            copy_bytes(staged, readable, None)
-            readable = staged
-        copy_bytes(target, readable, None)
-    elif _overlap(target, src):
-        staged = _empty_like(src, src.device if src.device.type == CUDA else target.device)
-        _copy_on_stream(staged, src, queue, blocking)
-        _copy_on_stream(target, staged, queue, blocking)
-    else:
-        _copy_on_stream(target, src, queue, blocking)
+    if _may_overlap(target, src):
+        device = src.device if src.device.type == CUDA else target.device
+        staged = _ext.empty(src.shape, src.dtype, device)
+        _copy_disjoint(staged, src, queue, blocking)
+        src = staged
+    _copy_disjoint(target, src, queue, blocking)
 
 
 def copy_elements(target: NDArray, src: NDArray, stream: object) -> None:

@@ -57,18 +57,49 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr s
     return copy(dst, src, size, stream, true, PEER_COPY);
 }
 
-CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *rows, CUstream stream) {
+/* One side of a copy of rows. */
+struct rows {
+    uintptr_t start;
+    size_t pitch;
+};
+
+static CUresult find_rows(CUmemorytype type, const void *host, CUdeviceptr device, size_t x,
+                          size_t y, size_t pitch, size_t width, struct rows *rows) {
+    REQUIRE(pitch >= x + width && pitch <= INT32_MAX, "the pitch %zu is out of range", pitch);
+    *rows = (struct rows){(type == CU_MEMORYTYPE_HOST ? (uintptr_t)host : device) + y * pitch + x,
+                          pitch};
+    REQUIRE(type == CU_MEMORYTYPE_UNIFIED ||
+                type == (place_of(rows->start) == ON_DEVICE ? CU_MEMORYTYPE_DEVICE
+                                                            : CU_MEMORYTYPE_HOST),
+            "%#zx is not of the memory type %d", (size_t)rows->start, type);
+    return CUDA_SUCCESS;
+}
+
+/* Both sides are in the order of their addresses, so one pass finds any two rows that meet. */
+static bool rows_overlap(struct rows a, struct rows b, size_t width, size_t height) {
+    for (size_t in_a = 0, in_b = 0; in_a < height && in_b < height;) {
+        uintptr_t row_a = a.start + in_a * a.pitch, row_b = b.start + in_b * b.pitch;
+        if (row_a + width <= row_b)
+            in_a++;
+        else if (row_b + width <= row_a)
+            in_b++;
+        else
+            return true;
+    }
+    return false;
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *given, CUstream stream) {
     CALL(NEEDS_CONTEXT);
-    size_t width = rows->WidthInBytes;
-    REQUIRE(rows->srcPitch >= width && rows->dstPitch >= width, "a pitch is less than the width");
-    REQUIRE(rows->srcPitch <= INT32_MAX && rows->dstPitch <= INT32_MAX, "a pitch is too large");
-    uintptr_t dst =
-        rows->dstMemoryType == CU_MEMORYTYPE_HOST ? (uintptr_t)rows->dstHost : rows->dstDevice;
-    uintptr_t src =
-        rows->srcMemoryType == CU_MEMORYTYPE_HOST ? (uintptr_t)rows->srcHost : rows->srcDevice;
-    for (size_t row = 0; row < rows->Height; row++)
-        TRY(copy(dst + (rows->dstY + row) * rows->dstPitch + rows->dstXInBytes,
-                 src + (rows->srcY + row) * rows->srcPitch + rows->srcXInBytes, width, stream, true,
+    size_t width = given->WidthInBytes;
+    struct rows dst = {0}, src = {0};
+    TRY(find_rows(given->dstMemoryType, given->dstHost, given->dstDevice, given->dstXInBytes,
+                  given->dstY, given->dstPitch, width, &dst));
+    TRY(find_rows(given->srcMemoryType, given->srcHost, given->srcDevice, given->srcXInBytes,
+                  given->srcY, given->srcPitch, width, &src));
+    REQUIRE(!rows_overlap(dst, src, width, given->Height), "the source and destination overlap");
+    for (size_t row = 0; row < given->Height; row++)
+        TRY(copy(dst.start + row * dst.pitch, src.start + row * src.pitch, width, stream, true,
                  COPY));
     return CUDA_SUCCESS;
 }

@@ -30,6 +30,8 @@ vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device sr
                                      : VMMEM_OK);
 }
 
+enum { CU_REFUSED_PITCH = 1 /* CUDA_ERROR_INVALID_VALUE */ };
+
 static struct cu_rows describe_rows(vmmem_device device, const void *ptr, size_t pitch) {
     if (device.type == VMMEM_CPU)
         return (struct cu_rows){.memory_type = CU_MEMORY_HOST, .host = ptr, .pitch = pitch};
@@ -43,11 +45,14 @@ static vmmem_status queue_rows(vmmem_device dst_device, char *dst, size_t dst_pi
     bool between_devices = dst_device.type == VMMEM_CUDA && src_device.type == VMMEM_CUDA &&
                            dst_device.id != src_device.id;
     /* The driver's own call takes no larger pitch, and needs the two devices to be peers. */
-    if (!between_devices && max_size(dst_pitch, src_pitch) <= INT32_MAX) {
+    if (rows > 1 && !between_devices && max_size(dst_pitch, src_pitch) <= INT32_MAX) {
         TRY(check_usable(stream));
         struct cu_rows_copy copy = {describe_rows(src_device, src, src_pitch),
                                     describe_rows(dst_device, dst, dst_pitch), width, rows};
-        return CU(cuMemcpy2DAsync, &copy, stream);
+        cu_result result = driver.cuMemcpy2DAsync(&copy, stream);
+        /* cuda.h lets it refuse a copy within a device whose pitch is not from cuMemAllocPitch. */
+        if (result != CU_REFUSED_PITCH)
+            return cuda_status(result, "cuMemcpy2DAsync");
     }
     for (size_t row = 0; row < rows; row++)
         TRY(queue_copy(dst_device, (cu_u64)(dst + row * dst_pitch), src_device,
