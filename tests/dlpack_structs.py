@@ -74,3 +74,54 @@ class Legacy:
 
     def __dlpack_device__(self):
         return self.array.__dlpack_device__()
+
+
+SetError = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_char_p, ctypes.c_char_p)
+
+
+class Table(ctypes.Structure):
+    """The C exchange table. ctypes raises the exceptions that its Python functions set."""
+
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("older", c_void_p),
+        ("allocate", ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, SetError)),
+        ("from_object", ctypes.PYFUNCTYPE(c_int32, ctypes.py_object, c_void_p)),
+        ("to_object", ctypes.PYFUNCTYPE(c_int32, c_void_p, c_void_p)),
+        ("borrow_from_object", c_void_p),
+        ("current_work_stream", ctypes.PYFUNCTYPE(c_int32, c_int32, c_int32, c_void_p)),
+    )
+
+    @classmethod
+    def of(cls, kind):
+        return cls.from_address(
+            capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        )
+
+    def take(self, array):
+        """The caller must pass the tensor to `give`, or call its deleter."""
+        result = POINTER(Versioned)()
+        assert self.from_object(array, ctypes.byref(result)) == 0
+        return result.contents
+
+    def give(self, tensor):
+        result = ctypes.py_object()
+        assert self.to_object(ctypes.byref(tensor), ctypes.byref(result)) == 0
+        array = result.value
+        _api("Py_DecRef", None, ctypes.py_object)(array)
+        return array
+
+    def new(self, prototype):
+        """A tensor like that of a Versioned, or the kind and message of the error."""
+        result, errors = POINTER(Versioned)(), []
+        set_error = SetError(lambda _, *error: errors.append(b": ".join(error).decode()))
+        tensor = ctypes.byref(prototype, Versioned.data.offset)
+        status = self.allocate(tensor, ctypes.byref(result), None, set_error)
+        assert status == -len(errors)
+        return errors[0] if errors else result.contents
+
+    def work_stream(self, device):
+        result = c_void_p(5)
+        assert self.current_work_stream(*device, ctypes.byref(result)) == 0
+        return result.value or 0

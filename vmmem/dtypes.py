@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import re
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -46,8 +46,8 @@ class DataType(str):
     """The type of an array's elements, from anything that a ``dtype`` argument accepts.
 
     That is whatever NumPy accepts and DLPack can express, or a name such as ``"bfloat16"``,
-    ``"float8_e4m3fn"``, ``"int4"`` or ``"float32x4"``. A DataType is its name, as a string, and
-    also equals the matching NumPy dtype.
+    ``"float8_e4m3fn"``, ``"int4"`` or ``"float32x4"``, or one of PyTorch's dtypes. A DataType
+    is its name, as a string, and also equals the matching NumPy or PyTorch dtype.
     """
 
     __slots__ = ()
@@ -83,7 +83,7 @@ class DataType(str):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return str.__eq__(self, other)
-        if not isinstance(other, np.dtype | type):
+        if not (isinstance(other, np.dtype | type) or is_torch_dtype(other)):
             return NotImplemented
         try:
             return str.__eq__(self, DataType(other))
@@ -99,7 +99,28 @@ class DataType(str):
         return f"DataType('{self}')"
 
 
-DTypeLike: TypeAlias = str | type | np.dtype[Any]
+class TorchDType(Protocol):
+    """Lets a type checker accept ``torch.dtype`` where PyTorch may not be installed."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DTypeLike: TypeAlias = str | type | np.dtype[Any] | TorchDType
+
+
+def is_torch_dtype(value: object) -> TypeGuard[TorchDType]:
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
+
+
+def _parse_torch(dtype: TorchDType) -> tuple[str, int]:
+    name = str(dtype).removeprefix("torch.")
+    if name == "float4_e2m1fn_x2":
+        return "float4_e2m1fn", 2
+    # PyTorch's int4 and the like take a byte for each value, while vmmem's are packed.
+    if name not in SCALARS or SCALARS[name].bits < 8:
+        raise InvalidValueError(f"dtype {dtype!r} is not supported: vmmem has no type like it")
+    return name, 1
 
 
 def _split_lanes(name: str) -> tuple[str, int]:
@@ -108,6 +129,8 @@ def _split_lanes(name: str) -> tuple[str, int]:
 
 
 def _parse(dtype: Any) -> tuple[str, int]:
+    if is_torch_dtype(dtype):
+        return _parse_torch(dtype)
     if isinstance(dtype, str):
         scalar, lanes = _split_lanes(str(dtype))
         if scalar in SCALARS and lanes <= _MAX_LANES:

@@ -33,6 +33,17 @@ FIELD(dl_versioned, deleter, DLManagedTensorVersioned, deleter);
 FIELD(dl_versioned, flags, DLManagedTensorVersioned, flags);
 FIELD(dl_versioned, tensor, DLManagedTensorVersioned, dl_tensor);
 
+SAME(sizeof(struct dl_exchange_table), sizeof(DLPackExchangeAPI));
+FIELD(dl_exchange_table, major, DLPackExchangeAPI, header.version.major);
+FIELD(dl_exchange_table, minor, DLPackExchangeAPI, header.version.minor);
+FIELD(dl_exchange_table, older_table, DLPackExchangeAPI, header.prev_api);
+FIELD(dl_exchange_table, allocate, DLPackExchangeAPI, managed_tensor_allocator);
+FIELD(dl_exchange_table, from_object, DLPackExchangeAPI, managed_tensor_from_py_object_no_sync);
+FIELD(dl_exchange_table, to_object, DLPackExchangeAPI, managed_tensor_to_py_object_no_sync);
+FIELD(dl_exchange_table, borrow_from_object, DLPackExchangeAPI, dltensor_from_py_object_no_sync);
+FIELD(dl_exchange_table, current_work_stream, DLPackExchangeAPI, current_work_stream);
+SAME(sizeof(int32_t), sizeof(DLDeviceType));
+
 SAME(DL_MAJOR, DLPACK_MAJOR_VERSION);
 SAME(DL_READ_ONLY, DLPACK_FLAG_BITMASK_READ_ONLY);
 SAME(DL_IS_COPIED, DLPACK_FLAG_BITMASK_IS_COPIED);

@@ -37,6 +37,18 @@ def test_numpy_s_types_in_every_spelling(name):
         assert x.nbytes == 3 * expected.itemsize
 
 
+def test_torch_s_dtypes_are_known_by_name():
+    def like_torch(name):
+        return type("dtype", (), {"__module__": "torch", "__repr__": lambda _: f"torch.{name}"})()
+
+    for name, expected in [("bfloat16", "bfloat16"), ("float4_e2m1fn_x2", "float4_e2m1fnx2")]:
+        assert vmmem.empty(1, like_torch(name)).dtype == expected
+        assert like_torch(name) == vmmem.DataType(expected) != like_torch("float16")
+    for name in ("int4", "qint8"):
+        with pytest.raises(vmmem.InvalidValueError, match=f"torch.{name} is not supported"):
+            vmmem.empty(1, like_torch(name))
+
+
 def test_data_type():
     dtype = vmmem.DataType("float32x4")
     assert (dtype.code, dtype.bits, dtype.lanes, dtype.scalar) == (2, 32, 4, "float32")

@@ -1,5 +1,6 @@
 """Exchange with PyTorch, JAX and tvm-ffi. A missing one is a failure, not a skip."""
 
+import contextlib
 import importlib
 
 import numpy as np
@@ -112,3 +113,54 @@ def test_our_dlpack_declarations_match_the_real_header(tvm_ffi, tmp_path):
     headers = importlib.import_module("tvm_ffi.libinfo").find_dlpack_include_path()
     includes = f"-I{headers}", f"-I{ROOT}/vmmem/native/extension"
     assert compile_c("dlpack_layout.c", tmp_path / "layout.o", "-c", *includes, link=False).exists()
+
+
+def test_torch_s_dtypes_mean_what_they_do_in_dlpack(torch):
+    accepted = set()
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        with contextlib.suppress(vmmem.InvalidValueError):
+            x = vmmem.zeros(4, dtype)
+            accepted.add(dtype)
+            assert torch.from_dlpack(x).dtype == x.dtype == dtype
+    assert {getattr(torch, name) for name in SHARED} | {torch.float4_e2m1fn_x2} <= accepted
+    assert not {torch.int4, torch.qint8, torch.bits8} & accepted
+
+
+def test_torch_takes_views_whole(torch):
+    x = vmmem.array(VALUES)
+    for index in np.s_[1, (1, 2), (slice(1, 3), None, slice(None, None, 2)), ::-1, :0]:
+        for convert in (torch.from_dlpack, torch.as_tensor):
+            assert convert(x[index]).tolist() == VALUES[index].tolist()
+    x[:, 0] = torch.tensor(-1.0)
+    assert x[:, 0].numpy().tolist() == [-1] * 4
+
+
+def test_a_tvm_ffi_function_takes_and_returns_arrays(tvm_ffi, pool, no_gc):
+    echo, x = tvm_ffi.get_global_func("testing.echo"), vmmem.array(VALUES, allocator=pool)
+    result = echo(x[1:, ::2])
+    assert isinstance(result, vmmem.NDArray)
+    assert (result.data_ptr, result.strides, result.readonly) == (x.data_ptr + 24, (6, 2), False)
+    assert echo(x[::-1]).numpy().tolist() == VALUES[::-1].tolist()
+    frozen = vmmem.Storage.from_pointer(x.data_ptr, 96, "cpu", readonly=True)
+    assert echo(frozen.alloc_ndarray(4, 2, "float32")).readonly
+    del x, result
+    assert pool.stats().live_blocks == 0
+
+
+@pytest.mark.cuda
+def test_a_tvm_ffi_function_stays_on_the_stream_that_was_chosen(tvm_ffi):
+    witness = importlib.import_module("witness")
+    own, chosen, device = vmmem.Stream(), vmmem.Stream(), tvm_ffi.device("cuda:0")
+    x, seen = vmmem.zeros(8, "uint8", "cuda", stream=own), []
+
+    @tvm_ffi.convert
+    def kernel(_tensor):
+        stream = tvm_ffi.get_raw_stream(device)
+        seen.append((stream, witness.peek(x, stream)[0]))
+
+    witness.queue_fill(x, 1, own)
+    kernel(x)
+    witness.queue_fill(x, 2, own)
+    with tvm_ffi.use_raw_stream(device, chosen.handle):
+        kernel(x)
+    assert seen == [(0, 1), (chosen.handle, 2)]

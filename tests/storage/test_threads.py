@@ -131,13 +131,21 @@ def test_a_capsule_is_consumed_once(pool):
     capsules = [pool.empty(4).__dlpack__() for _ in range(ROUNDS)]
     consume = unless_refused(lambda capsule: vmmem.from_dlpack(capsule).shape)
     # from_dlpack's last step alone, which is short enough for two threads to meet in it.
-    finish = unless_refused(lambda capsule: _ext.consume_capsule(capsule, 0, 0, (1, 0)) and (4,))
+    finish = unless_refused(lambda capsule: _ext.import_capsule(capsule, (1, 0), None).shape)
     assert all(winners(found) == [(4,)] for found in race(capsules, finish, finish, consume))
     assert pool.stats().live_blocks == 0
 
 
 @pytest.mark.parametrize(
-    "share", [memoryview, np.from_dlpack, vmmem.from_dlpack, lambda x: x.view((2, 3))]
+    "share",
+    [
+        memoryview,
+        np.from_dlpack,
+        vmmem.from_dlpack,
+        lambda x: x.view((2, 3)),
+        lambda x: x[::-1],
+        lambda x: x.reshape(2, 3),
+    ],
 )
 def test_what_escapes_from_a_scratch_array_as_it_ends_is_whole_or_empty(allocator, share):
     """The scratch blocks of the PyTorch integration end their arrays in this way."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from vmmem.devices import CPU, CUDA, PINNED, Device, as_device, cpu, is_host
-from vmmem.dtypes import DataType, from_code
 from vmmem.errors import ExchangeError, InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import ordering
@@ -21,9 +19,9 @@ from vmmem.streams import (
 
 if TYPE_CHECKING:
     from vmmem.storage.ndarray import NDArray
+    from vmmem.storage.storage import Storage
 
 _VERSION = (1, 3)
-_SIZE_END = 2**63
 _CUDA_MANAGED = 13
 
 # PyTorch's methods that test for a lazy operation, and that apply it.
@@ -65,15 +63,15 @@ def _consumer_stream(stream: object, device: Device) -> StreamRef | None:
     return None if isinstance(stream, int) and stream == -1 else resolve_stream(stream, device)
 
 
-def _order_consumer(array: NDArray, consumer: StreamRef | None) -> None:
-    """Make the consumer's stream wait for the work that is queued on the array."""
+def order_consumer(storage: Storage, consumer: StreamRef | None) -> None:
+    """Make the consumer's stream wait for the work that is queued on the storage."""
     if consumer is None:
         return
-    ordering.make_wait(consumer, ordering.all_streams(array.storage))
+    ordering.make_wait(consumer, ordering.all_streams(storage))
     # Record the stream only if vmmem can keep it alive. Its owner may destroy any other stream
     # before the memory is freed.
     if (kept := with_owner(consumer)) is not None:
-        ordering.record(array.storage, kept)
+        ordering.record(storage, kept)
 
 
 def export(
@@ -99,7 +97,7 @@ def export(
         array = array.copyto(device)
     if array.device.type == PINNED:
         ordering.wait_on_host(array.storage)
-    _order_consumer(array, consumer)
+    order_consumer(array.storage, consumer)
     return _ext.export_capsule(array, device, versioned, copied)
 
 
@@ -147,39 +145,7 @@ def _request_capsule(producer: Any, stream: object) -> object:
         return producer.__dlpack__(**arguments)
 
 
-def _normal_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Use row-major strides where the producer gave none, or where they do not matter.
-
-    A producer may leave any number as the stride of an empty tensor, or of a dimension of one.
-    """
-    empty = 0 in shape
-    return tuple(
-        strides[dim]
-        if strides and extent > 1 and not empty
-        else math.prod(max(inner, 1) for inner in shape[dim + 1 :])
-        for dim, extent in enumerate(shape)
-    )
-
-
-def _byte_bounds(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DataType
-) -> tuple[int, int]:
-    """The range of bytes that the elements span, as offsets from the first element."""
-    bits = dtype.bits * dtype.lanes
-    unpacked_bytes = math.prod(filter(None, shape)) * dtype.lanes * max(dtype.bits // 8, 1)
-    if min(shape, default=0) < 0 or unpacked_bytes >= _SIZE_END:
-        raise ExchangeError(f"the DLPack tensor's shape {shape} is negative or too large")
-    if bits % 8 and strides != _normal_strides(shape, ()):
-        raise ExchangeError(f"a DLPack tensor of packed {dtype} cannot have strides {strides}")
-    if 0 in shape:
-        return 0, 0
-    spans = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    lowest = sum(span for span in spans if span < 0)
-    highest = sum(span for span in spans if span > 0)
-    return lowest * bits // 8, ((highest + 1) * bits + 7) // 8
-
-
-def _import_device(pair: tuple[int, int], stream: object) -> Device:
+def import_device(pair: tuple[int, int], stream: object) -> Device:
     device = _device_for_managed(pair[1], stream) if pair[0] == _CUDA_MANAGED else Device(*pair)
     try:
         return as_device((device.type, 0) if is_host(device) else device)
@@ -188,8 +154,8 @@ def _import_device(pair: tuple[int, int], stream: object) -> Device:
 
 
 def _share(array: NDArray, consumer: StreamRef | None) -> NDArray:
-    _order_consumer(array, consumer)
     storage = array.storage
+    order_consumer(storage, consumer)
     if consumer is not None and with_owner(consumer) is None:
         # A bare handle need only outlive the new array, so that alone may remember it.
         # Its owner is a view, which keeps the storage from shrinking or being detached.
@@ -213,21 +179,6 @@ def from_dlpack(obj: object, *, stream: object = None) -> NDArray:
     if is_ndarray(obj):
         return _share(obj, _consumer_stream(stream, obj.device))
     capsule = _request_capsule(obj, stream) if hasattr(obj, "__dlpack__") else obj
-    data, byte_offset, place, code, shape, strides, padded = _ext.inspect_capsule(capsule)
-
-    device, dtype = _import_device(place, stream), from_code(*code)
-    if padded and dtype.bits < 8:
-        raise ExchangeError(f"the DLPack tensor pads each {dtype} to a byte; only packed is known")
-    strides = _normal_strides(shape, strides)
-    low, high = _byte_bounds(shape, strides, dtype)
-    first = data + byte_offset
-    if high > low and not (data and first + low > 0 and first + high < _SIZE_END):
-        raise ExchangeError(
-            f"the DLPack tensor at {first:#x}, with shape {shape} and strides {strides}, "
-            "does not lie in the address space"
-        )
-    allocation_stream = _consumer_stream(stream, device)
-    storage = _ext.consume_capsule(capsule, first + low, high - low, device)
-    if allocation_stream is not None:
-        storage._keep_streams(BlockStreams(allocation_stream, borrowed=True))
-    return _ext.strided_view(storage, -low, shape, strides, dtype)
+    device = import_device(_ext.capsule_device(capsule), stream)
+    consumer = _consumer_stream(stream, device)
+    return _ext.import_capsule(capsule, device, consumer and BlockStreams(consumer, borrowed=True))

@@ -131,6 +131,8 @@ class NDArray(_ext.NDArrayBase):
     ) -> Any:
         return dlpack.export(self, stream, max_version, dl_device, copy)
 
+    __dlpack_c_exchange_api__ = _ext.exchange_table()
+
     def __dlpack_device__(self) -> tuple[int, int]:
         device = dlpack.exported_device(self)
         return device.type, device.id

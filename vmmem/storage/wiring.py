@@ -1,14 +1,17 @@
 """Gives the extension the classes to instantiate, and the Python side of its slow paths."""
 
+import functools
+
 import numpy as np
 
 from vmmem import errors, manager
 from vmmem.allocators import Allocator, NaiveAllocator, PooledAllocator
 from vmmem.buffers import Buffer
 from vmmem.devices import Device
-from vmmem.dtypes import SCALARS, DataType, DTypeLike
+from vmmem.dtypes import SCALARS, DataType, DTypeLike, from_code, is_torch_dtype
 from vmmem.native import _ext
 from vmmem.numpy_rule import huge_page_switch
+from vmmem.storage import dlpack_table
 from vmmem.storage.ndarray import NDArray
 from vmmem.storage.storage import Storage
 from vmmem.streams import BlockStreams, Stream, StreamRef
@@ -26,9 +29,19 @@ def _find_element(spelling: DTypeLike) -> object:
         )
         element = _elements.setdefault(str(dtype), made)
     is_scalar_type = isinstance(spelling, type) and issubclass(spelling, np.generic | int | float)
-    if type(spelling) is str or isinstance(spelling, np.dtype) or is_scalar_type:
+    if (
+        type(spelling) is str
+        or isinstance(spelling, np.dtype)
+        or is_scalar_type
+        or is_torch_dtype(spelling)
+    ):
         _elements[spelling] = element
     return element
+
+
+@functools.cache
+def _element_of_code(code: int, bits: int, lanes: int) -> object:
+    return _find_element(from_code(code, bits, lanes))
 
 
 def _allocate_storage(
@@ -57,6 +70,11 @@ def connect() -> None:
         error_for_status=errors.error_for_status,
         elements=_elements,
         find_element=_find_element,
+        element_of_code=_element_of_code,
+        work_stream=dlpack_table.work_stream,
+        order_work_stream=dlpack_table.order_work_stream,
+        place_result=dlpack_table.place_result,
+        allocate_result=dlpack_table.allocate_result,
         default_dtype="float32",
         allocator_objects={},
         defaults=manager.defaults,

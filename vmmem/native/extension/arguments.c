@@ -246,6 +246,13 @@ const struct element *parse_element(PyObject *dtype) {
     return element;
 }
 
+const struct element *element_of_code(int code, int bits, int lanes) {
+    PyObject *found = PyObject_CallFunction(package.element_of_code, "iii", code, bits, lanes);
+    const struct element *element = found ? PyCapsule_GetPointer(found, NULL) : NULL;
+    Py_XDECREF(found);
+    return element;
+}
+
 PyObject *py_make_element(PyObject *Py_UNUSED(module), PyObject *args) {
     struct element parsed = {0};
     const char *format;

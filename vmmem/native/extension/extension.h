@@ -104,7 +104,8 @@ extern struct package {
     PyObject *naive_class, *pooled_class, *buffer_class, *storage_class, *array_class;
     PyObject *device_class, *stream_class;
     PyObject *value_error, *type_error, *index_error, *buffer_error, *error_for_status;
-    PyObject *elements, *find_element, *default_dtype;
+    PyObject *elements, *find_element, *element_of_code, *default_dtype;
+    PyObject *work_stream, *order_work_stream, *place_result, *allocate_result;
     PyObject *allocator_objects, *defaults, *get_overrides, *choose_allocator;
     PyObject *allocate_storage, *streams_of_block;
     PyObject *huge_page_switch;
@@ -145,6 +146,7 @@ bool bind_arguments(struct signature *signature, PyObject *const *args, Py_ssize
                     PyObject *keywords, PyObject **values);
 bool parse_size(PyObject *value, const char *name, size_t *size);
 const struct element *parse_element(PyObject *dtype);
+const struct element *element_of_code(int code, int bits, int lanes);
 bool parse_layout(PyObject *shape, const struct element *element, struct layout *layout);
 bool parse_strides(PyObject *given, int ndim, int64_t *strides);
 
@@ -245,6 +247,18 @@ struct placement {
     int64_t strides[MAX_DIMS];
 };
 
+/* The bytes that an array's elements span: before the first element's start, and from there on. */
+struct reach {
+    __int128 before, after;
+};
+
+/* As array_new, but with strides. Nothing checks them yet. */
+NDArray *array_new_strided(const struct layout *layout, const int64_t *strides);
+
+/* These two are for an array that no other thread can see yet. */
+struct reach array_reach(const NDArray *array);
+bool array_splits_bytes(const NDArray *array);
+
 /* Makes a new array a view at `offset` from the start of `within`, or else of the storage. */
 bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset);
 
@@ -285,8 +299,11 @@ PyObject *py_register_backend(PyObject *module, PyObject *args);
 int array_get_buffer(NDArray *array, Py_buffer *view, int flags);
 void array_release_buffer(NDArray *array, Py_buffer *view);
 
-/* ---- capsules.c ---- */
+/* ---- dlpack_export.c, dlpack_import.c and dlpack_table.c ---- */
+
+void guard_exports_across_fork(void);
 
 PyObject *py_export_capsule(PyObject *module, PyObject *args);
-PyObject *py_inspect_capsule(PyObject *module, PyObject *capsule);
-PyObject *py_consume_capsule(PyObject *module, PyObject *args);
+PyObject *py_capsule_device(PyObject *module, PyObject *capsule);
+PyObject *py_import_capsule(PyObject *module, PyObject *args);
+PyObject *py_exchange_table(PyObject *module, PyObject *unused);

@@ -17,14 +17,15 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
         const char *name;
         PyObject **slot;
     } slots[] = {
-        SLOT(naive_class),      SLOT(pooled_class),      SLOT(buffer_class),
-        SLOT(storage_class),    SLOT(array_class),       SLOT(device_class),
-        SLOT(value_error),      SLOT(type_error),        SLOT(buffer_error),
-        SLOT(error_for_status), SLOT(elements),          SLOT(find_element),
-        SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),
-        SLOT(get_overrides),    SLOT(choose_allocator),  SLOT(allocate_storage),
-        SLOT(huge_page_switch), SLOT(stream_class),      SLOT(streams_of_block),
-        SLOT(index_error),
+        SLOT(naive_class),       SLOT(pooled_class),      SLOT(buffer_class),
+        SLOT(storage_class),     SLOT(array_class),       SLOT(device_class),
+        SLOT(value_error),       SLOT(type_error),        SLOT(buffer_error),
+        SLOT(error_for_status),  SLOT(elements),          SLOT(find_element),
+        SLOT(default_dtype),     SLOT(allocator_objects), SLOT(defaults),
+        SLOT(get_overrides),     SLOT(choose_allocator),  SLOT(allocate_storage),
+        SLOT(huge_page_switch),  SLOT(stream_class),      SLOT(streams_of_block),
+        SLOT(index_error),       SLOT(element_of_code),   SLOT(work_stream),
+        SLOT(order_work_stream), SLOT(place_result),      SLOT(allocate_result),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;
@@ -73,8 +74,9 @@ static PyMethodDef functions[] = {
     {"borrow", py_borrow, METH_VARARGS, NULL},
     {"strided_view", py_strided_view, METH_VARARGS, NULL},
     {"export_capsule", py_export_capsule, METH_VARARGS, NULL},
-    {"inspect_capsule", py_inspect_capsule, METH_O, NULL},
-    {"consume_capsule", py_consume_capsule, METH_VARARGS, NULL},
+    {"capsule_device", py_capsule_device, METH_O, NULL},
+    {"import_capsule", py_import_capsule, METH_VARARGS, NULL},
+    {"exchange_table", py_exchange_table, METH_NOARGS, NULL},
     {0},
 };
 
@@ -92,6 +94,7 @@ PyMODINIT_FUNC PyInit__ext(void) {
     };
     debug_mode = vmmem_debug_enabled();
     find_thread_state_function();
+    guard_exports_across_fork();
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_type(module, &allocator_spec, &allocator_type) &&
                     add_type(module, &buffer_spec, &buffer_type) &&

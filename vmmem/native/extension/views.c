@@ -106,25 +106,44 @@ Storage *array_placement(NDArray *array, struct placement *placement) {
     return storage;
 }
 
+NDArray *array_new_strided(const struct layout *layout, const int64_t *strides) {
+    NDArray *array = array_new(layout);
+    /* A stride that leads to no other element keeps its row-major value. So it cannot overflow
+     * when it is turned into bytes, and is never negative, which some consumers refuse. */
+    for (int dim = 0; array && array->nbytes && dim < array->ndim; dim++)
+        if (array->shape[dim] > 1)
+            array_strides(array)[dim] = strides[dim];
+    return array;
+}
+
+struct reach array_reach(const NDArray *array) {
+    if (!array->nbytes)
+        return (struct reach){0, 0};
+    /* In elements. The extents' product fits in 63 bits, so these sums do not overflow. */
+    __int128 before = 0, after = 1;
+    for (int dim = 0; dim < array->ndim; dim++) {
+        __int128 distance = (__int128)(array->shape[dim] - 1) * array_strides(array)[dim];
+        if (distance < 0)
+            before -= distance;
+        else
+            after += distance;
+    }
+    /* This is already beyond any memory, and multiplying it could overflow. */
+    if ((before | after) >> 80)
+        return (struct reach){before, after};
+    int64_t bits = element_bits(array->element);
+    return (struct reach){(before * bits + 7) >> 3, (after * bits + 7) >> 3};
+}
+
+/* Neighbours in a packed array share a byte, which a view with gaps could not write alone. */
+bool array_splits_bytes(const NDArray *array) {
+    return element_bits(array->element) % 8 && !array_is_contiguous(array, true);
+}
+
 /* Whether every element of a new view lies in its storage, if the first is `offset` bytes in. */
 static bool fits_storage(const NDArray *view, size_t offset) {
-    size_t size = vmmem_block_size(view->storage->block);
-    if (offset > size || !view->nbytes)
-        return offset <= size;
-    /* In elements, from the first. The extents' product fits in 63 bits, so nothing overflows. */
-    __int128 lowest = 0, highest = 0;
-    for (int dim = 0; dim < view->ndim; dim++) {
-        __int128 reach = (__int128)(view->shape[dim] - 1) * array_strides(view)[dim];
-        if (reach < 0)
-            lowest += reach;
-        else
-            highest += reach;
-    }
-    if (highest - lowest > INT64_MAX)
-        return false;
-    int64_t bits = element_bits(view->element);
-    return -lowest * bits <= (__int128)offset * 8 &&
-           (highest + 1) * bits <= (__int128)(size - offset) * 8;
+    struct reach reach = array_reach(view);
+    return reach.before <= offset && offset + reach.after <= vmmem_block_size(view->storage->block);
 }
 
 static void refuse_placement(const struct placement *placement, Storage *storage, bool packed) {
@@ -145,17 +164,12 @@ static void refuse_placement(const struct placement *placement, Storage *storage
 }
 
 NDArray *array_at(Storage *storage, const struct placement *placement) {
-    NDArray *view = array_new(&placement->layout);
+    NDArray *view = array_new_strided(&placement->layout, placement->strides);
     if (!view)
         return NULL;
-    /* A stride that leads to no other element keeps its row-major value. So it cannot overflow
-     * when it is turned into bytes, and is never negative, which some consumers refuse. */
-    for (int dim = 0; view->nbytes && dim < view->ndim; dim++)
-        if (view->shape[dim] > 1)
-            array_strides(view)[dim] = placement->strides[dim];
     if (array_attach(view, storage)) {
         view->data = (char *)((uintptr_t)vmmem_block_data(storage->block) + placement->offset);
-        bool splits_bytes = element_bits(view->element) % 8 && !array_is_contiguous(view, true);
+        bool splits_bytes = array_splits_bytes(view);
         if (!splits_bytes && fits_storage(view, placement->offset))
             return view;
         refuse_placement(placement, storage, splits_bytes);
