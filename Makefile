@@ -79,9 +79,10 @@ soak: $(VENV)/has-test
 	build/stress soak 100000000
 
 FUZZ_SECONDS ?= 120
-fuzz: $(VENV)/has-fuzz
+FUZZ_TARGETS ?= dtype device dlpack csv safetensors index
+fuzz: $(VENV)/has-fuzz $(VENV)/has-test
 	$(USE_ASSERTIONS)
-	for target in dtype device dlpack csv; do \
+	for target in $(FUZZ_TARGETS); do \
 		mkdir -p build/fuzz/$$target && \
 		PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_targets.py $$target build/fuzz/$$target -max_len=40 \
 			-max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ || exit; \

@@ -14,6 +14,7 @@ import warnings
 
 import numpy as np
 from dlpack_structs import NAME, USED_NAME, Handmade, capsule_name
+from fuzz_weights import safetensors_file, safetensors_index
 
 import vmmem
 from vmmem.lifetimes.reading import Sheet
@@ -145,7 +146,14 @@ def csv(data):
     assert re.match(r"fuzz.csv, line \d+: ", message)
 
 
-TARGETS = {"dtype": dtype, "device": device, "dlpack": dlpack, "csv": csv}
+TARGETS = {
+    "dtype": dtype,
+    "device": device,
+    "dlpack": dlpack,
+    "csv": csv,
+    "safetensors": safetensors_file,
+    "index": safetensors_index,
+}
 
 if __name__ == "__main__":
     import atheris

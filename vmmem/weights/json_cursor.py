@@ -6,6 +6,7 @@ could not say which tensor a mistake belongs to. Every method raises ValueError 
 
 import json
 import re
+import reprlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +16,13 @@ SMALL_VALUE_CHARACTERS = 4096
 _SPACE = "[ \t\n\r]*"
 _PUNCTUATION = re.compile(f"{_SPACE}([{{}}:,]?){_SPACE}")
 
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxlist, _brief.maxstring = 1, 16, 200
+
 
 def shown(value: object) -> str:
     """A value from a file, for a message: short, and with its control characters escaped."""
-    text = repr(value)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    return _brief.repr(value)
 
 
 def without_duplicates(members: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -21,10 +21,10 @@ class Uploader:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        size = min(BUFFER_BYTES, storage.nbytes)
+        size, device = min(BUFFER_BYTES, storage.nbytes), storage.device
         count = min(_BUFFERS, -(-storage.nbytes // BUFFER_BYTES))
         self._buffers = [
-            (_ext.empty(size, "uint8", pinned()), Stream(storage.device)) for _ in range(count)
+            (_ext.empty(size, "uint8", pinned()), Stream(device)) for _ in range(count)
         ]
         self._sent = self._filled = 0
 
