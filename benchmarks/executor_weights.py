@@ -21,7 +21,8 @@ from process_status import proc_mib
 
 import vmmem
 
-# distilgpt2's file misaligns every tensor, and the other two align them all.
+# distilgpt2's file misaligns every tensor, and the other two align them all. The PyTorch loader
+# maps such tensors as they lie, where vmmem and the NumPy loader copy them.
 MODELS = ("distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small")
 PEERS = {"NumPy loader": "safetensors.numpy", "PyTorch loader": "safetensors.torch"}
 LOADERS = ("vmmem", *PEERS)
@@ -110,7 +111,7 @@ def run(targets: report.Targets) -> None:
 
     milliseconds = "{load:.1f}, {read:.1f}"
     report.show("Weights: ms to load, and to load and read every byte", milliseconds, repeated)
-    report.show("The same, for the first call in a process", milliseconds, first)
+    report.show("The same for a first call, in which vmmem imports its loader", milliseconds, first)
     report.show("MiB of RSS once loaded, and once read", "{rss_loaded:.1f}, {rss_read:.1f}", first)
 
 

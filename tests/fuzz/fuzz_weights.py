@@ -10,6 +10,7 @@ import os
 import re
 
 import safetensors
+from support import libc
 
 import vmmem
 from vmmem.weights.header import DTYPES
@@ -77,7 +78,8 @@ def safetensors_file(data):
     """vmmem must agree with the safetensors library, on the verdict and on every byte."""
     content = file_from(data)
     expected = read_with_library(content)
-    with open(os.memfd_create("fuzz"), "wb", buffering=0) as file:
+    # conda-forge's Pythons have no os.memfd_create.
+    with open(libc.memfd_create(b"fuzz", 0), "wb", buffering=0) as file:
         file.write(content)
         path = f"/proc/self/fd/{file.fileno()}"
         try:
@@ -88,7 +90,10 @@ def safetensors_file(data):
         assert message.startswith(f"cannot load '{path}': ")
         assert message.isprintable()
         assert len(message) < 4000
-        assert expected is None or re.search(STRICTER, message), (content, message)
+        if expected is not None:
+            # Of two tensors with one name, the library does not check the first.
+            repeats_a_name = content.count(b'"data_offsets"') > len(expected)
+            assert repeats_a_name or re.search(STRICTER, message), (content, message)
         return
     found = {n: (x.dtype, x.shape, bytes(x.view(x.nbytes, "uint8"))) for n, x in loaded.items()}
     assert found == expected or (expected is None and re.search(HARMLESS, content)), content

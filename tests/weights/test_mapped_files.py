@@ -113,16 +113,19 @@ def test_a_mapping_outlasts_its_file_s_name(path):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_change_in_place_shows_through(path, mode):
+def test_a_change_in_place_shows_except_on_private_pages(path, mode):
     storage = Storage.from_file(path, mode=mode)
+    bytes_at(storage.data_ptr, SIZE)[-1] = 7
     with path.open("r+b") as file:
-        file.write(b"new")
-    assert bytes(whole(storage)) == b"new" + CONTENT[3:]
+        file.write(b"x" * SIZE)
+    last_page = b"x" * 100 if mode == "r+" else CONTENT[-100:-1] + b"\7"
+    assert bytes(whole(storage)) == b"x" * (SIZE - 100) + last_page
 
 
 def test_touching_what_a_shrunken_file_lost_ends_the_process(path):
     code = """if True:
-        import os, resource, sys, vmmem
+        import os, resource, signal, sys, vmmem
+        signal.signal(signal.SIGBUS, signal.SIG_DFL)  # in place of ASan's handler
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         storage = vmmem.Storage.from_file(sys.argv[1], mode="c")
         x = memoryview(storage.alloc_ndarray(0, storage.nbytes, "uint8"))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from vmmem.errors import InvalidValueError
-from vmmem.storage.mapped_files import open_regular_file
+from vmmem.storage.mapped_files import as_path, open_regular_file
 from vmmem.weights.header import MOST_HEADER_BYTES, Tensor, read_header
 from vmmem.weights.json_cursor import shown, without_duplicates
 
@@ -108,7 +108,7 @@ def _shards_of_index(path: str) -> list[Shard]:
     listed = _read_index(path)
     shards, found = [], dict[str, str]()
     for shard_name in sorted(set(listed.values())):
-        shard = Shard(os.path.join(os.path.dirname(path), shard_name))
+        shard = Shard(os.path.join(os.path.dirname(path), as_path(shard_name)))
         shard.tensors = [t for t in shard.tensors if listed.get(t.name, shard_name) == shard_name]
         for tensor in shard.tensors:
             if (other := found.setdefault(tensor.name, shard_name)) != shard_name:
