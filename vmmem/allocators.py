@@ -149,8 +149,13 @@ class Allocator(_ext.AllocatorBase):
         *,
         zero: bool = False,
         stream: object = None,
+        max_nbytes: SupportsIndex | str | None = None,
     ) -> Storage:
-        """Allocate a block as :meth:`alloc` does, owned by a new :class:`Storage`."""
+        """Allocate a block as :meth:`alloc` does, owned by a new :class:`Storage`.
+
+        With ``max_nbytes``, a pool sets that many addresses aside, so that :meth:`Storage.resize`
+        can grow the storage in place. Only the present size takes memory: see :doc:`growing`.
+        """
         size = _ext.as_size(nbytes, "nbytes")
         alignment = _ext.as_size(alignment, "alignment")
         if type_hint is not None:
@@ -161,7 +166,8 @@ class Allocator(_ext.AllocatorBase):
             handle, streams = resolved.handle, BlockStreams(resolved)
         flags = ZERO if zero else 0
         origin = debugging.describe_caller() if debugging.ENABLED else b""
-        return _ext.allocate_storage(self, size, alignment, flags, handle, streams, origin)
+        most = None if max_nbytes is None else _to_bound(max_nbytes, "max_nbytes")
+        return _ext.allocate_storage(self, size, alignment, flags, handle, streams, origin, most)
 
     @property
     def limit(self) -> int | Literal["auto"] | None:

@@ -19,6 +19,7 @@ Index: TypeAlias = _IndexItem | tuple[_IndexItem, ...]
 _Backend: TypeAlias = tuple[Backend, bool, bool, bool]
 
 class AllocatorBase:
+    on_out_of_memory: Callable[[int], object] | None
     @property
     def handle(self) -> int: ...
     @property
@@ -62,6 +63,9 @@ class BufferBase:
 class StorageBase:
     @property
     def nbytes(self) -> int: ...
+    @property
+    def max_nbytes(self) -> int: ...
+    def resize(self, nbytes: SupportsIndex) -> None: ...
     @property
     def data_ptr(self) -> int: ...
     @property
@@ -144,6 +148,7 @@ def allocate_storage(
     stream: int,
     streams: BlockStreams | None,
     origin: bytes,
+    max_nbytes: int | None = None,
     /,
 ) -> Storage: ...
 def borrow(

@@ -25,6 +25,7 @@ struct vmmem_allocator {
     struct link in_registry;
     bool missed_fork; /* Its lock could not be had for the fork under way; see registry.c. */
     _Atomic uint64_t refusals;
+    atomic_bool asleep; /* set under the lock */
 
     /* The lock guards all that follows it, and the state of every layer. */
     _Alignas(64) pthread_mutex_t lock;
@@ -41,6 +42,8 @@ struct vmmem_allocator {
     size_t exempt_bytes;      /* with their padding */
     size_t exempt_live_bytes; /* as requested */
     struct decay decay;
+    vmmem_out_of_memory_handler handler;
+    void *handler_context;
     bool permanent; /* set by vmmem_allocator_keep_handle */
     bool disposed;
 };

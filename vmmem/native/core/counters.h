@@ -20,6 +20,10 @@ static inline void count_free(vmmem_stats *stats, size_t nbytes) {
     stats->live_bytes -= nbytes;
 }
 
+static inline void count_resize(vmmem_stats *stats, size_t former, size_t nbytes) {
+    update_peak(stats, stats->live_bytes += nbytes - former);
+}
+
 /* For a layer that delays frees or pads blocks, so that its inner layer counts too much as live. */
 static inline void copy_block_counts(vmmem_stats *to, const vmmem_stats *from) {
     to->live_bytes = from->live_bytes;

@@ -27,9 +27,14 @@ struct request {
     uintptr_t address;                /* where the block must be, in that graph memory; or 0 */
     struct arena *arena;              /* from open_arena, or NULL for the shared arena */
     enum effort effort;
-    bool zero;   /* A layer that has zeroed the block clears this. */
-    bool dense;  /* VMMEM_DENSE */
-    bool exempt; /* from vmmem_exempt_alloc */
+    bool zero;            /* A layer that has zeroed the block clears this. */
+    bool dense;           /* VMMEM_DENSE */
+    bool exempt;          /* from vmmem_exempt_alloc */
+    bool growable;        /* from vmmem_alloc_growable */
+    bool resizes;         /* It is for the operation `set_size`, and `nbytes` is the new size. */
+    bool wakes;           /* It is for the operation `wake`. */
+    size_t max_nbytes;    /* if `growable` */
+    size_t former_nbytes; /* if `resizes` */
 
     /* A layer that runs out of memory sets these, to say what is worth trying next. */
     bool over_limit;           /* The allocator's own limit refused, and not the system. */
@@ -41,6 +46,9 @@ struct found_block {
     void *base;
     size_t nbytes;
     bool exempt;
+    /* `find` sets these too. */
+    bool growable, zeroes_growth;
+    size_t max_nbytes;
 };
 
 typedef void (*block_visitor)(void *context, struct found_block block);
@@ -85,6 +93,9 @@ struct layer_ops {
     /* Changes a live block's size, if that is cheaper than making a new block and copying to it.
      * Returns the block's address, which may have changed, or else NULL. */
     void *(*resize)(struct layer *, void *ptr, size_t nbytes);
+    /* Changes a growable block's size where it stands. It fails as `alloc` does, and leaves new
+     * bytes for the manager to zero. The stream layer may release the lock for a while. */
+    vmmem_status (*set_size)(struct layer *, struct request *, void *ptr);
     /* Finds the live block around an address. It may give one whose padding holds the address. */
     bool (*find)(struct layer *, uintptr_t address, struct found_block *);
     void (*visit)(struct layer *, block_visitor, void *context);

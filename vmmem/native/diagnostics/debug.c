@@ -125,11 +125,16 @@ static vmmem_status debug_check(struct layer *layer) {
 
 /* ---- Allocating and freeing ---- */
 
-static void write_patterns(struct layer *layer, struct debug_block *block, bool zero) {
-    if (!zero && layer->allocator->backend->properties.host_can_fill)
-        memset(data_of(block), FRESH_BYTE, block->node.nbytes);
+static void write_guards(struct debug_block *block) {
     memset(data_of(block) - block->front, GUARD_BYTE, block->front);
     memset(data_of(block) + block->node.nbytes, GUARD_BYTE, block->rear);
+}
+
+/* The block's first `kept` bytes are not new. */
+static void write_patterns(struct layer *layer, struct debug_block *block, size_t kept, bool zero) {
+    if (!zero && layer->allocator->backend->properties.host_can_fill)
+        memset(data_of(block) + kept, FRESH_BYTE, block->node.nbytes - kept);
+    write_guards(block);
 }
 
 static vmmem_status debug_alloc(struct layer *layer, struct request *request, void **ptr) {
@@ -146,15 +151,18 @@ static vmmem_status debug_alloc(struct layer *layer, struct request *request, vo
     };
     bool zero = request->zero;
     void *padded;
+    size_t max_nbytes = request->max_nbytes;
     request->nbytes = padded_size(block);
+    request->max_nbytes += request->growable ? block->front + block->rear : 0;
     vmmem_status status = layer_call(layer->inner, alloc, request, &padded);
     request->nbytes = block->node.nbytes;
+    request->max_nbytes = max_nbytes;
     if (status != VMMEM_OK) {
         free(block);
         return status;
     }
     block->node.start = (uintptr_t)padded + block->front;
-    write_patterns(layer, block, zero);
+    write_patterns(layer, block, 0, zero);
 
     allocator_lock(allocator);
     bool added = address_tree_add(&debugger->live, &block->node) == TREE_ADDED;
@@ -226,6 +234,21 @@ static void *debug_resize(struct layer *layer, void *ptr, size_t nbytes) {
     return NULL;
 }
 
+static vmmem_status debug_set_size(struct layer *layer, struct request *request, void *ptr) {
+    struct debug_block *block = block_at(as_debugger(layer), ptr);
+    size_t former = block->node.nbytes, nbytes = request->nbytes;
+    inspect(as_debugger(layer), block, false); /* before the rear guard moves */
+    request->nbytes += block->front + block->rear;
+    vmmem_status status =
+        layer_call(layer->inner, set_size, request, data_of(block) - block->front);
+    request->nbytes = nbytes;
+    TRY(status);
+    block->node.nbytes = nbytes;
+    count_resize(&layer->stats, former, nbytes);
+    write_patterns(layer, block, min_size(former, nbytes), request->zero);
+    return VMMEM_OK;
+}
+
 static vmmem_status debug_collect(struct layer *layer, enum collection collection) {
     if (collection == COLLECT_ALL) {
         allocator_lock(layer->allocator);
@@ -250,7 +273,16 @@ void vmmem_debug_label(vmmem_allocator *allocator, const void *ptr, const char *
 /* ---- Reports ---- */
 
 static bool debug_find(struct layer *layer, uintptr_t address, struct found_block *found) {
-    return find_in_tree(&as_debugger(layer)->live, address, found);
+    struct found_block padded;
+    if (!find_in_tree(&as_debugger(layer)->live, address, found))
+        return false;
+    if (layer_call(layer->inner, find, (uintptr_t)found->base, &padded) && padded.growable) {
+        struct debug_block *block = block_at(as_debugger(layer), found->base);
+        found->growable = true;
+        found->zeroes_growth = padded.zeroes_growth;
+        found->max_nbytes = padded.max_nbytes - block->front - block->rear;
+    }
+    return true;
 }
 
 static void debug_visit(struct layer *layer, block_visitor visit, void *context) {
@@ -294,6 +326,7 @@ const struct layer_ops debug_layer = {
     .alloc = debug_alloc,
     .free = debug_free,
     .resize = debug_resize,
+    .set_size = debug_set_size,
     .find = debug_find,
     .visit = debug_visit,
     .read_stats = debug_read_stats,

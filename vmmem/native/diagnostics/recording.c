@@ -132,6 +132,14 @@ static void *recording_resize(struct layer *layer, void *ptr, size_t nbytes) {
     return resized;
 }
 
+/* A trace has no event for a change of size, so the block ends and another begins. */
+static vmmem_status recording_set_size(struct layer *layer, struct request *request, void *ptr) {
+    TRY(layer_call(layer->inner, set_size, request, ptr));
+    log_event(layer, ptr, 0, 0);
+    log_event(layer, ptr, request->nbytes, layer->allocator->backend->min_alignment);
+    return VMMEM_OK;
+}
+
 static const char *recording_label_of(struct layer *layer, const void *ptr) {
     ASSERT_LOCKED(layer->allocator);
     list_for_each(recording, &as_recorder(layer)->recordings, vmmem_recording, link) {
@@ -148,6 +156,7 @@ const struct layer_ops recording_layer = {
     .alloc = recording_alloc,
     .free = recording_free,
     .resize = recording_resize,
+    .set_size = recording_set_size,
     .label_of = recording_label_of,
 };
 

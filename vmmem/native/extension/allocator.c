@@ -85,6 +85,17 @@ static PyObject *object_for(PyObject *key) {
     return object;
 }
 
+PyObject *allocator_object_for(vmmem_allocator *handle) {
+    PyObject *key = PyLong_FromVoidPtr(handle), *object;
+    if (!key)
+        return NULL;
+    LOCK(package.allocator_objects);
+    object = object_for(key);
+    UNLOCK();
+    Py_DECREF(key);
+    return object;
+}
+
 /* A new reference to the object for this one's handle, which is this one if there was none. */
 static PyObject *enter_in_table(Allocator *allocator) {
     PyObject *weak_reference = PyWeakref_NewRef((PyObject *)allocator, NULL), *object = NULL;
@@ -173,14 +184,27 @@ PyObject *py_look_up_allocator(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- The type ---- */
 
+static int allocator_traverse(Allocator *allocator, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)allocator));
+    Py_VISIT(allocator->on_out_of_memory);
+    return 0;
+}
+
+static int allocator_clear(Allocator *allocator) {
+    Py_CLEAR(allocator->on_out_of_memory);
+    return 0;
+}
+
 static void allocator_dealloc(Allocator *allocator) {
     PyTypeObject *type = Py_TYPE((PyObject *)allocator);
+    PyObject_GC_UnTrack(allocator);
     if (cpu_default == allocator)
         cpu_default = NULL;
     PyObject_ClearWeakRefs((PyObject *)allocator);
     if (allocator->key)
         remove_from_table(allocator);
     Py_XDECREF(allocator->key);
+    allocator_clear(allocator);
     unref_handle(allocator->handle);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(allocator);
     Py_DECREF(type);
@@ -192,6 +216,11 @@ static PyObject *get_device(Allocator *allocator, void *Py_UNUSED(closure)) {
 
 static PyGetSetDef properties[] = {
     {"device", (getter)get_device, NULL, "The :class:`Device` whose memory it hands out.", NULL},
+    {"on_out_of_memory", (getter)allocator_get_callback, (setter)allocator_set_callback,
+     "None, or a ``callback(nbytes)`` for a request that is about to run out of memory.\n\n"
+     "It may free memory, and return True to have the request tried again. Its exception\n"
+     "reaches the caller. See :ref:`eviction`.",
+     NULL},
     {0},
 };
 
@@ -214,8 +243,11 @@ static PyMethodDef methods[] = {
 PyType_Spec allocator_spec = {
     .name = "vmmem.native._ext.AllocatorBase",
     .basicsize = sizeof(Allocator),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
+             Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .slots = (PyType_Slot[]){{Py_tp_dealloc, allocator_dealloc},
+                             {Py_tp_traverse, allocator_traverse},
+                             {Py_tp_clear, allocator_clear},
                              {Py_tp_getset, properties},
                              {Py_tp_members, members},
                              {Py_tp_methods, methods},

@@ -1,9 +1,6 @@
 /* vmmem.empty, vmmem.zeros and Allocator.empty. The usual calls run no Python code. */
 #include "extension.h"
 
-/* Clearing this much takes long enough to let other threads run. */
-#define ZERO_WITHOUT_GIL (256 * 1024)
-
 /* A call's arguments, each NULL if it was not given. */
 struct arguments {
     PyObject *shape, *dtype, *device, *allocator, *alignment, *stream;
@@ -50,6 +47,7 @@ static inline bool give_memory(NDArray *array, Allocator *allocator, size_t alig
     array->data = data;
     array->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     array->stream = (Stream *)Py_XNewRef((PyObject *)stream);
+    array_track_if_needed(array, allocator);
     return true;
 }
 

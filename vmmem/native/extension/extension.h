@@ -22,6 +22,9 @@
 
 enum { MAX_DIMS = 64, INLINE_DIMS = 4 };
 
+/* Clearing this much takes long enough to let other threads run. */
+#define ZERO_WITHOUT_GIL (256 * 1024)
+
 /* A data type, as Python parsed it. Never freed. */
 struct element {
     PyObject *dtype;
@@ -48,6 +51,7 @@ typedef struct {
     PyObject *key; /* the handle as an int, for package.allocator_objects */
     /* Calls may wait for a device, whose work may be waiting for the GIL, so they release it. */
     bool may_wait;
+    PyObject *on_out_of_memory; /* NULL if there is none; LOCK guards it */
     PyObject *weak_references;
 } Allocator;
 
@@ -74,6 +78,7 @@ typedef struct {
      * storage's block without that lock. */
     vmmem_block *block; /* NULL once detached */
     size_t views;
+    enum { NOT_RESIZING, GROWING, SHRINKING } resizing;
     /* A BlockStreams, or NULL. The block holds the reference, out of the collector's sight, so that
      * no stream is destroyed before the block has been freed. */
     PyObject *streams;
@@ -130,6 +135,14 @@ static inline vmmem_device array_device(const NDArray *array) {
                           : vmmem_allocator_get_device(array->allocator->handle);
 }
 
+/* The collector needs to know an array only if it can be part of a cycle: through the owner of
+ * borrowed memory, which has no allocator, or through an allocator's callback. A device's default
+ * allocator is kept alive anyway. */
+static inline void array_track_if_needed(NDArray *array, const Allocator *allocator) {
+    if (!allocator || !vmmem_manager_is_default(allocator->handle))
+        PyObject_GC_Track(array);
+}
+
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* ---- arguments.c ---- */
@@ -169,9 +182,17 @@ PyObject *py_make_element(PyObject *module, PyObject *args);
 /* A new reference to the allocator for a call's `device` and `allocator`; either may be NULL. */
 Allocator *select_allocator(PyObject *device, PyObject *allocator);
 
+/* A new reference to the live object for a handle, or to None. */
+PyObject *allocator_object_for(vmmem_allocator *handle);
+
 PyObject *py_create_allocator(PyObject *module, PyObject *args);
 PyObject *py_look_up_allocator(PyObject *module, PyObject *args);
 PyObject *py_watch_overrides(PyObject *module, PyObject *unused);
+
+/* ---- out_of_memory.c ---- */
+
+PyObject *allocator_get_callback(Allocator *allocator, void *closure);
+int allocator_set_callback(Allocator *allocator, PyObject *function, void *closure);
 
 /* ---- buffer.c ---- */
 

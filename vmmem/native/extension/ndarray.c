@@ -29,13 +29,11 @@ NDArray *array_new(const struct layout *layout) {
     return array;
 }
 
-/* The collector needs to know an array only if it can be part of a cycle, and only the owner of
- * borrowed memory can refer back to it. */
 static void set_storage(NDArray *array, Storage *storage) {
     ASSERT(storage->block);
     array->storage = storage;
-    if (storage->borrowed)
-        PyObject_GC_Track(array);
+    if (!PyObject_GC_IsTracked((PyObject *)array))
+        array_track_if_needed(array, storage->allocator);
 }
 
 bool array_attach(NDArray *view, Storage *storage) {
@@ -49,6 +47,7 @@ bool array_attach(NDArray *view, Storage *storage) {
 static int array_traverse(NDArray *array, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)array));
     Py_VISIT(array->storage);
+    Py_VISIT(array->allocator);
     return 0;
 }
 

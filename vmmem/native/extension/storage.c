@@ -10,6 +10,11 @@ static void *raise_detached(void) {
     return NULL;
 }
 
+static void *raise_resizing(void) {
+    PyErr_SetString(package.value_error, "the storage is in the middle of being resized");
+    return NULL;
+}
+
 /* ---- Streams ---- */
 
 static void end_streams(void *streams, void *Py_UNUSED(data)) {
@@ -74,24 +79,40 @@ void storage_disown(Storage *storage) {
     storage->block = NULL;
 }
 
+static vmmem_status alloc_growable_block(vmmem_allocator *allocator, size_t nbytes,
+                                         size_t max_nbytes, size_t alignment, unsigned flags,
+                                         void *stream, vmmem_block **block) {
+    void *ptr;
+    vmmem_status status =
+        vmmem_alloc_growable(allocator, nbytes, max_nbytes, alignment, flags, stream, &ptr);
+    if (status == VMMEM_OK && (status = vmmem_block_adopt(allocator, ptr, block)) != VMMEM_OK)
+        vmmem_free(allocator, ptr);
+    return status;
+}
+
 PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     Allocator *allocator;
     unsigned long long nbytes, alignment, stream;
     unsigned flags;
-    PyObject *streams;
+    PyObject *streams, *maximum = Py_None;
+    size_t max_nbytes = 0;
     const char *origin;
-    if (!PyArg_ParseTuple(args, "O!KKIKOy", allocator_type, &allocator, &nbytes, &alignment, &flags,
-                          &stream, &streams, &origin))
+    if (!PyArg_ParseTuple(args, "O!KKIKOy|O", allocator_type, &allocator, &nbytes, &alignment,
+                          &flags, &stream, &streams, &origin, &maximum) ||
+        (maximum != Py_None && !parse_size(maximum, "max_nbytes", &max_nbytes)))
         return NULL;
     Storage *storage = storage_new();
     if (!storage)
         return NULL;
-    flags |= numpy_huge_page_flag(package.huge_page_switch, nbytes);
+    flags |= numpy_huge_page_flag(package.huge_page_switch, max_size(nbytes, max_nbytes));
     struct library_call call;
     call_begin(&call, true);
     vmmem_block *block = NULL;
     vmmem_status status =
-        vmmem_block_alloc(allocator->handle, nbytes, alignment, flags, (void *)stream, &block);
+        maximum == Py_None
+            ? vmmem_block_alloc(allocator->handle, nbytes, alignment, flags, (void *)stream, &block)
+            : alloc_growable_block(allocator->handle, nbytes, max_nbytes, alignment, flags,
+                                   (void *)stream, &block);
     if (call.exception)
         vmmem_block_unref(block); /* a backend raised on the way, so the caller gets no block */
     else if (status == VMMEM_OK)
@@ -155,12 +176,14 @@ bool storage_detach(Storage *storage, void **data, size_t *nbytes, PyObject **st
     }
     vmmem_block *block;
     size_t views, exports;
+    bool resizing;
     /* Only a view can be exported, so with no views, the number of exports cannot rise. */
     LOCK(storage);
     block = storage->block;
     views = storage->views;
     exports = block ? vmmem_block_use_count(block) - 1 : 0;
-    if (block && !views && !exports) {
+    resizing = storage->resizing;
+    if (block && !views && !exports && !resizing) {
         *streams = Py_XNewRef(storage->streams);
         storage->streams = NULL;
         storage->block = NULL;
@@ -168,6 +191,8 @@ bool storage_detach(Storage *storage, void **data, size_t *nbytes, PyObject **st
     UNLOCK();
     if (!block)
         return raise_detached();
+    if (resizing)
+        return raise_resizing();
     if (views || exports) {
         PyErr_Format(package.value_error,
                      "cannot detach a storage that has %zu view(s) and %zu export(s)", views,
@@ -215,13 +240,14 @@ static void storage_dealloc(Storage *storage) {
 /* ---- Views ---- */
 
 bool storage_add_view(Storage *storage) {
-    bool attached;
+    bool attached, shrinking;
     LOCK(storage);
     attached = storage->block;
-    storage->views += attached;
+    shrinking = storage->resizing == SHRINKING;
+    storage->views += attached && !shrinking;
     UNLOCK();
-    if (!attached)
-        return raise_detached();
+    if (!attached || shrinking)
+        return shrinking ? raise_resizing() : raise_detached();
     Py_INCREF((PyObject *)storage);
     return true;
 }
@@ -234,12 +260,58 @@ void storage_remove_view(Storage *storage) {
     Py_DECREF(storage);
 }
 
+/* ---- Resizing ---- */
+
+/* Other code may run during a resize: another thread, or the allocator's callback. It is refused
+ * whatever would pull the block, or a part of it, from under the resize or under a new view. */
+static bool begin_resizing(Storage *storage, size_t nbytes) {
+    vmmem_block *block;
+    size_t views = 0, exports = 0;
+    bool busy;
+    LOCK(storage);
+    block = storage->block;
+    busy = storage->resizing;
+    if (block && !busy) {
+        bool shrinks = nbytes < vmmem_block_size(block);
+        views = shrinks ? storage->views : 0;
+        exports = shrinks ? vmmem_block_use_count(block) - 1 : 0;
+        if (!views && !exports)
+            storage->resizing = shrinks ? SHRINKING : GROWING;
+    }
+    UNLOCK();
+    if (!block || busy)
+        return busy ? raise_resizing() : raise_detached();
+    if (views || exports)
+        PyErr_Format(package.value_error,
+                     "cannot shrink a storage that has %zu view(s) and %zu export(s)", views,
+                     exports);
+    return !views && !exports;
+}
+
+static PyObject *storage_resize(Storage *storage, PyObject *const *args, Py_ssize_t nargs,
+                                PyObject *keywords) {
+    static struct signature signature = {"resize", 1, 1, 1, {"nbytes"}, {0}};
+    PyObject *value;
+    size_t nbytes;
+    if (!bind_arguments(&signature, args, nargs, keywords, &value) ||
+        !parse_size(value, "nbytes", &nbytes) || !begin_resizing(storage, nbytes))
+        return NULL;
+    bool is_long = nbytes >= vmmem_block_size(storage->block) + ZERO_WITHOUT_GIL;
+    struct library_call call;
+    call_begin(&call, is_long || (storage->allocator && storage->allocator->may_wait));
+    bool resized = call_end(&call, vmmem_block_resize(storage->block, nbytes));
+    LOCK(storage);
+    storage->resizing = NOT_RESIZING;
+    UNLOCK();
+    return resized ? Py_NewRef(Py_None) : NULL;
+}
+
 /* ---- Attributes ---- */
 
 struct description {
     bool attached;
     void *data;
-    size_t nbytes;
+    size_t nbytes, max_nbytes;
     vmmem_device device;
 };
 
@@ -247,9 +319,9 @@ static struct description describe(Storage *storage) {
     struct description block = {0};
     LOCK(storage);
     if (storage->block)
-        block = (struct description){true, vmmem_block_data(storage->block),
-                                     vmmem_block_size(storage->block),
-                                     vmmem_block_device(storage->block)};
+        block = (struct description){
+            true, vmmem_block_data(storage->block), vmmem_block_size(storage->block),
+            vmmem_block_max_size(storage->block), vmmem_block_device(storage->block)};
     UNLOCK();
     return block;
 }
@@ -257,6 +329,11 @@ static struct description describe(Storage *storage) {
 static PyObject *get_nbytes(Storage *storage, void *Py_UNUSED(closure)) {
     struct description block = describe(storage);
     return block.attached ? PyLong_FromSize_t(block.nbytes) : raise_detached();
+}
+
+static PyObject *get_max_nbytes(Storage *storage, void *Py_UNUSED(closure)) {
+    struct description block = describe(storage);
+    return block.attached ? PyLong_FromSize_t(block.max_nbytes) : raise_detached();
 }
 
 static PyObject *get_data_ptr(Storage *storage, void *Py_UNUSED(closure)) {
@@ -283,6 +360,9 @@ static PyObject *get_streams(Storage *storage, void *Py_UNUSED(closure)) {
 
 static PyGetSetDef properties[] = {
     {"nbytes", (getter)get_nbytes, NULL, "The size in bytes, as requested.", NULL},
+    {"max_nbytes", (getter)get_max_nbytes, NULL,
+     "The most that :meth:`resize` takes. If the storage cannot grow, this is :attr:`nbytes`.",
+     NULL},
     {"data_ptr", (getter)get_data_ptr, NULL, "The address of the first byte.", NULL},
     {"device", (getter)get_device, NULL, "The :class:`Device` that holds the memory.", NULL},
     {"allocator", (getter)get_allocator, NULL,
@@ -300,6 +380,11 @@ static PyMemberDef members[] = {
 static PyMethodDef methods[] = {
     {"alloc_ndarray", AS_METHOD(storage_alloc_ndarray), METH_FASTCALL | METH_KEYWORDS,
      alloc_ndarray_doc},
+    {"resize", AS_METHOD(storage_resize), METH_FASTCALL | METH_KEYWORDS,
+     "resize($self, nbytes)\n--\n\n"
+     "Change the size of a storage that a pool made with ``max_nbytes``; see :doc:`growing`.\n\n"
+     "The address never changes, so views and exports stay valid as it grows. Shrinking is\n"
+     "refused while there are any."},
     {"_keep_streams", AS_METHOD(storage_keep_streams), METH_O, NULL},
     {0},
 };

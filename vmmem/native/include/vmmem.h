@@ -146,6 +146,10 @@ typedef struct vmmem_extent {
 /** Gives back the memory that :c:func:`vmmem_block_wrap` borrowed. */
 typedef void (*vmmem_deleter)(void *context, void *data);
 
+/** See :c:func:`vmmem_allocator_on_out_of_memory`. Returns whether to try again. */
+typedef bool (*vmmem_out_of_memory_handler)(void *context, vmmem_allocator *allocator,
+                                            size_t nbytes);
+
 /** The value for :c:member:`vmmem_backend.version`. */
 #define VMMEM_BACKEND_VERSION 1
 
@@ -351,6 +355,24 @@ vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr);
  */
 vmmem_status vmmem_realloc(vmmem_allocator *allocator, void *ptr, size_t nbytes, void **resized);
 
+/**
+ * As :c:func:`vmmem_alloc`, for a growable block: it gets addresses for ``max_nbytes``, and whole
+ * pages for ``nbytes``. With :c:macro:`VMMEM_ZERO`, whatever it grows by later reads as zero too.
+ *
+ * Fails with ``VMMEM_INVALID_ARGUMENT`` unless this is a pool with virtual memory, and for
+ * :c:macro:`VMMEM_TRANSIENT_STREAM`; and with ``VMMEM_DEVICE_ERROR`` if the stream is capturing.
+ */
+vmmem_status vmmem_alloc_growable(vmmem_allocator *allocator, size_t nbytes, size_t max_nbytes,
+                                  size_t alignment, unsigned flags, void *stream, void **ptr);
+
+/**
+ * Change the size of a growable block. Its address and its remaining bytes stay as they are. It
+ * takes idle pages before new ones. The pages that it gives up are reused only after the work that
+ * its streams have now, for which this does not wait. Two threads must not resize one block at
+ * once.
+ */
+vmmem_status vmmem_resize(vmmem_allocator *allocator, void *ptr, size_t nbytes);
+
 /** The start of the live block that contains ``ptr``, or NULL. Safe on any address. */
 void *vmmem_allocator_base_ptr(vmmem_allocator *allocator, const void *ptr);
 
@@ -381,6 +403,18 @@ bool vmmem_allocator_try_stats(vmmem_allocator *allocator, vmmem_stats *stats);
  */
 vmmem_status vmmem_allocator_observe(vmmem_allocator *allocator, double seconds,
                                      bool (*observer)(void *context), void *context);
+
+/**
+ * Have ``handler`` called when a request is about to fail for lack of memory, with the bytes that
+ * it would add. NULL removes it, though a call that has begun may still use the former one.
+ *
+ * It runs on the thread of the request, with no lock held, and may call anything in this header.
+ * While it runs, that thread's own requests to this allocator fail without it. It is not called for
+ * a request that is larger than the device, nor again after it has asked for 1,000 tries in a row
+ * without freeing any of this allocator's bytes.
+ */
+void vmmem_allocator_on_out_of_memory(vmmem_allocator *allocator,
+                                      vmmem_out_of_memory_handler handler, void *context);
 
 /** The number of requests that have failed with ``VMMEM_OUT_OF_MEMORY``. Takes no lock. */
 uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator);
@@ -710,11 +744,20 @@ size_t vmmem_block_use_count(const vmmem_block *block);
  */
 vmmem_status vmmem_block_detach(vmmem_block *block, void **ptr);
 
+/**
+ * As :c:func:`vmmem_resize`, for a growable block that :c:func:`vmmem_block_adopt` took. Shrinking
+ * fails with ``VMMEM_INVALID_ARGUMENT`` if the block has other references.
+ */
+vmmem_status vmmem_block_resize(vmmem_block *block, size_t nbytes);
+
 /** The block's address. */
 void *vmmem_block_data(const vmmem_block *block);
 
 /** The block's size, as requested. */
 size_t vmmem_block_size(const vmmem_block *block);
+
+/** The largest size that the block can have: its present one, unless it is growable. */
+size_t vmmem_block_max_size(const vmmem_block *block);
 
 /** The block's device. */
 vmmem_device vmmem_block_device(const vmmem_block *block);

@@ -1,85 +1,17 @@
-/* Allocating and freeing: checks the arguments, enters the stack, and retries when memory is out.
- */
+/* Allocating and freeing: checks the arguments, and enters the stack. */
 #include "manager/alloc.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-
 #include "backends/host_functions.h"
-#include "manager/registry.h"
+#include "manager/retry.h"
 #include "pool/thread_cache.h"
 #include "streams/stream_layer.h"
 #include "support/error.h"
 #include "support/zero_bytes.h"
 
-static size_t exempt_bytes(vmmem_allocator *allocator) {
-    allocator_lock(allocator);
-    size_t nbytes = allocator->exempt_bytes;
-    allocator_unlock(allocator);
-    return nbytes;
-}
-
-static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
-                                                const struct request *request, const char *cause) {
-    allocator->refusals++;
-    vmmem_stats stats;
-    vmmem_allocator_stats(allocator, &stats);
-    size_t limit = vmmem_allocator_get_limit(allocator);
-    char limit_text[32] = "none";
-    if (vmmem_allocator_has_auto_limit(allocator))
-        snprintf(limit_text, sizeof limit_text, "auto");
-    else if (limit != VMMEM_UNLIMITED)
-        snprintf(limit_text, sizeof limit_text, "%zu bytes", limit);
-    char pending_text[48] = "";
-    if (stats.pending_bytes)
-        snprintf(pending_text, sizeof pending_text, ", pending %" PRIu64 " bytes",
-                 stats.pending_bytes);
-    char summary[VMMEM_SUMMARY_BYTES];
-    vmmem_allocator_summary(allocator, summary, sizeof summary);
-    return fail(VMMEM_OUT_OF_MEMORY,
-                "out of memory on %s: requested %zu bytes at alignment %zu; live %" PRIu64
-                " bytes, reserved %" PRIu64 " bytes, limit %s%s (%s)\n%s",
-                device_name(allocator->device).text, request->nbytes, request->alignment,
-                stats.live_bytes, stats.reserved_bytes, limit_text, pending_text, cause, summary);
-}
-
 static vmmem_status attempt(vmmem_allocator *allocator, struct request *request, void **ptr) {
-    request->over_limit = request->no_headroom = request->last_effort_may_help = false;
     vmmem_status status = layer_call(allocator_top(allocator), alloc, request, ptr);
     ASSERT(status != VMMEM_OK || is_aligned((uintptr_t)*ptr, request->alignment));
     return status;
-}
-
-static const char *cause_of_refusal(vmmem_allocator *allocator, const struct request *request) {
-    if (request->no_headroom)
-        return "the container or the machine would be nearly full";
-    if (!request->over_limit)
-        return "the system refused more";
-    return allocator->type == VMMEM_POOLED && !exempt_bytes(allocator)
-               ? "the pages that it needs would exceed the limit"
-               : "it would exceed the limit";
-}
-
-/* Releasing idle memory makes the next requests slow, so it comes after everything else. */
-static NOINLINE vmmem_status retry(vmmem_allocator *allocator, struct request *request,
-                                   void **ptr) {
-    if (request->nbytes > vmmem_allocator_get_limit(allocator))
-        return fail_out_of_memory(allocator, request, "the request alone exceeds the limit");
-    request->effort = EFFORT_LAST;
-    vmmem_status status;
-    if (request->last_effort_may_help &&
-        (status = attempt(allocator, request, ptr)) != VMMEM_OUT_OF_MEMORY)
-        return status;
-    size_t released;
-    TRY(allocator_release(allocator, NULL, 0, &released));
-    if (!request->over_limit)
-        registry_release(&allocator->device);
-    status = attempt(allocator, request, ptr);
-    if (status != VMMEM_OUT_OF_MEMORY)
-        return status;
-    /* The failed attempt may have taken part of what it needed, which is now idle. */
-    TRY(allocator_release(allocator, NULL, 0, &released));
-    return fail_out_of_memory(allocator, request, cause_of_refusal(allocator, request));
 }
 
 vmmem_status check_flags(unsigned flags, unsigned known) {
@@ -90,10 +22,28 @@ vmmem_status check_flags(unsigned flags, unsigned known) {
     return VMMEM_OK;
 }
 
-/* `address` is 0 unless the block must be there. */
-static ALWAYS_INLINE vmmem_status alloc(vmmem_allocator *allocator, vmmem_graph_memory *memory,
-                                        uintptr_t address, size_t nbytes, size_t alignment,
-                                        unsigned flags, void *stream, void **ptr) {
+vmmem_status require_paging(const vmmem_allocator *allocator, const char *action) {
+    if (allocator->type != VMMEM_POOLED)
+        return fail(VMMEM_INVALID_ARGUMENT, "a naive allocator cannot %s; use a pool", action);
+    if (!allocator->backend->paging)
+        return fail(VMMEM_INVALID_ARGUMENT,
+                    "this pool on %s cannot %s: that needs virtual memory, which pinned memory, a "
+                    "user's backend and some CUDA devices lack",
+                    device_name(allocator->device).text, action);
+    return VMMEM_OK;
+}
+
+/* What sets a request apart from a plain one. */
+struct options {
+    vmmem_graph_memory *graph_memory;
+    uintptr_t address;
+    bool growable;
+    size_t max_nbytes;
+};
+
+static ALWAYS_INLINE vmmem_status alloc(vmmem_allocator *allocator, struct options options,
+                                        size_t nbytes, size_t alignment, unsigned flags,
+                                        void *stream, void **ptr) {
     if (unlikely(!is_power_of_two(alignment)))
         return fail(VMMEM_INVALID_ARGUMENT, "alignment must be a power of two, got %zu", alignment);
     TRY(check_flags(flags, VMMEM_ZERO | VMMEM_DENSE | STREAM_FLAGS));
@@ -111,21 +61,25 @@ static ALWAYS_INLINE vmmem_status alloc(vmmem_allocator *allocator, vmmem_graph_
         .alignment = max_size(alignment, allocator->backend->min_alignment),
         .stream = stream,
         .stream_flags = flags & STREAM_FLAGS,
-        .graph_memory = memory,
-        .address = address,
+        .graph_memory = options.graph_memory,
+        .address = options.address,
+        .growable = options.growable,
+        .max_nbytes = options.max_nbytes,
         .effort = EFFORT_NORMAL,
         .zero = flags & VMMEM_ZERO,
         .dense = flags & VMMEM_DENSE,
     };
     if (unlikely(nbytes > allocator->capacity || alignment > LARGEST_REQUEST))
-        return fail_out_of_memory(allocator, &request, "more than the device has");
+        return fail_beyond_capacity(allocator, &request);
     vmmem_status status = attempt(allocator, &request, ptr);
     if (unlikely(status == VMMEM_OUT_OF_MEMORY))
-        status = retry(allocator, &request, ptr);
+        status = retry(allocator, &request, attempt, ptr);
     if (unlikely(status != VMMEM_OK))
         return status;
     if (unlikely(request.zero) && nbytes) {
-        status = allocator->backend->zero(allocator->backend, *ptr, nbytes, stream);
+        status = options.growable
+                     ? zero_growth(allocator, *ptr, nbytes, stream)
+                     : allocator->backend->zero(allocator->backend, *ptr, nbytes, stream);
         if (status != VMMEM_OK)
             allocator_free(allocator, *ptr);
     }
@@ -134,22 +88,33 @@ static ALWAYS_INLINE vmmem_status alloc(vmmem_allocator *allocator, vmmem_graph_
 
 vmmem_status allocator_alloc(vmmem_allocator *allocator, size_t nbytes, size_t alignment,
                              unsigned flags, void *stream, void **ptr) {
-    return alloc(allocator, NULL, 0, nbytes, alignment, flags, stream, ptr);
+    return alloc(allocator, (struct options){0}, nbytes, alignment, flags, stream, ptr);
+}
+
+vmmem_status vmmem_alloc_growable(vmmem_allocator *allocator, size_t nbytes, size_t max_nbytes,
+                                  size_t alignment, unsigned flags, void *stream, void **ptr) {
+    TRY(check_growable(allocator, nbytes, max_nbytes));
+    if (flags & VMMEM_TRANSIENT_STREAM)
+        return fail(VMMEM_INVALID_ARGUMENT, "a growable block needs a stream that outlives it");
+    struct options options = {.growable = true, .max_nbytes = max_nbytes};
+    return alloc(allocator, options, nbytes, alignment, flags, stream, ptr);
 }
 
 vmmem_status vmmem_graph_memory_alloc(vmmem_graph_memory *memory, size_t nbytes, size_t alignment,
                                       unsigned flags, void *stream, void **ptr) {
-    return alloc(graph_memory_pool(memory), memory, 0, nbytes, alignment, flags, stream, ptr);
+    return alloc(graph_memory_pool(memory), (struct options){.graph_memory = memory}, nbytes,
+                 alignment, flags, stream, ptr);
 }
 
 vmmem_status vmmem_graph_memory_alloc_at(vmmem_graph_memory *memory, void *ptr, size_t nbytes,
                                          unsigned flags, void *stream) {
     if (!ptr)
         return fail(VMMEM_INVALID_POINTER, "ptr is NULL");
-    return alloc(graph_memory_pool(memory), memory, (uintptr_t)ptr, nbytes, 1, flags, stream, &ptr);
+    struct options options = {.graph_memory = memory, .address = (uintptr_t)ptr};
+    return alloc(graph_memory_pool(memory), options, nbytes, 1, flags, stream, &ptr);
 }
 
-static vmmem_status fail_not_a_block(const void *ptr) {
+vmmem_status fail_not_a_block(const void *ptr) {
     return fail(VMMEM_INVALID_POINTER, "ptr %p is not the start of a live block of this allocator",
                 ptr);
 }
@@ -201,7 +166,7 @@ vmmem_status vmmem_free(vmmem_allocator *allocator, void *ptr) {
 }
 
 void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbytes) {
-    if (nbytes > allocator->capacity)
+    if (nbytes > allocator->capacity || allocator->asleep)
         return NULL;
     allocator_lock(allocator);
     void *resized = layer_call_or(NULL, allocator_top(allocator), resize, ptr, nbytes);

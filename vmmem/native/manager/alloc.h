@@ -14,3 +14,17 @@ void *resize_without_copying(vmmem_allocator *allocator, void *ptr, size_t nbyte
 void allocator_free_late(void *allocator, void *ptr);
 
 vmmem_status check_flags(unsigned flags, unsigned known);
+
+/* Fails unless the allocator is a pool that manages addresses and pages apart. `action` completes
+ * the message's "cannot". */
+vmmem_status require_paging(const vmmem_allocator *allocator, const char *action);
+
+vmmem_status fail_not_a_block(const void *ptr);
+
+/* ---- growing.c ---- */
+
+vmmem_status check_growable(vmmem_allocator *allocator, size_t nbytes, size_t max_nbytes);
+vmmem_status fail_not_growable(void);
+
+/* Clears new bytes of a growable block, without making fresh host pages resident. */
+vmmem_status zero_growth(vmmem_allocator *allocator, void *start, size_t nbytes, void *stream);

@@ -15,7 +15,9 @@ struct callback {
 struct vmmem_block {
     atomic_size_t references;
     void *data;
-    size_t nbytes;
+    atomic_size_t nbytes;
+    size_t max_nbytes;
+    bool growable;
     vmmem_device device;
     vmmem_allocator *allocator; /* needs no reference: its live block keeps it alive */
     struct callback deleter, watcher;
@@ -57,7 +59,10 @@ vmmem_status vmmem_block_adopt(vmmem_allocator *allocator, void *ptr, vmmem_bloc
     if (!allocator_find(allocator, ptr, &found) || found.base != ptr || found.exempt)
         return fail(VMMEM_INVALID_POINTER, "ptr %p does not start a live block of this allocator",
                     ptr);
-    return create_block(owned(allocator, ptr, found.nbytes), block);
+    vmmem_block fields = owned(allocator, ptr, found.nbytes);
+    fields.growable = found.growable;
+    fields.max_nbytes = found.max_nbytes;
+    return create_block(fields, block);
 }
 
 vmmem_status vmmem_block_wrap(vmmem_device device, void *data, size_t nbytes, vmmem_deleter deleter,
@@ -143,9 +148,25 @@ vmmem_status vmmem_block_detach(vmmem_block *block, void **ptr) {
     return VMMEM_OK;
 }
 
+vmmem_status vmmem_block_resize(vmmem_block *block, size_t nbytes) {
+    if (!block->growable)
+        return fail_not_growable();
+    size_t others = vmmem_block_use_count(block) - 1;
+    if (nbytes < vmmem_block_size(block) && others)
+        return fail(VMMEM_INVALID_ARGUMENT, "cannot shrink %p: %zu other reference(s) use it",
+                    block->data, others);
+    TRY(vmmem_resize(block->allocator, block->data, nbytes));
+    store_release(&block->nbytes, nbytes);
+    return VMMEM_OK;
+}
+
 void *vmmem_block_data(const vmmem_block *block) { return block->data; }
 
-size_t vmmem_block_size(const vmmem_block *block) { return block->nbytes; }
+size_t vmmem_block_size(const vmmem_block *block) { return load_acquire(&block->nbytes); }
+
+size_t vmmem_block_max_size(const vmmem_block *block) {
+    return block->growable ? block->max_nbytes : vmmem_block_size(block);
+}
 
 vmmem_device vmmem_block_device(const vmmem_block *block) { return block->device; }
 

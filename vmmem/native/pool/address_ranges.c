@@ -34,30 +34,32 @@ NOINLINE vmmem_status pool_add_range(struct pool *pool, const struct arena *aren
     size_t zone_bytes = 0;
     for_each_range(range, pool) {
         bool is_another_streams = range->grower && range->grower != arena;
-        zone_bytes += range->zone == zone && !is_another_streams ? range->size : 0;
+        bool is_alike = range->zone == zone && range->holds_growables == (arena == pool->growables);
+        zone_bytes += is_alike && !is_another_streams ? range->size : 0;
     }
     struct range *range;
     TRY(range_create(pool->pages.backend, needed, max_size(zone_bytes, first_range_bytes[zone]),
                      &range));
-    *hole = pool_enter_range(pool, &pool->shared, zone, range);
+    range->holds_growables = arena == pool->growables;
+    *hole = pool_enter_range(pool, pool_home_of(pool, range), zone, range);
     return *hole ? VMMEM_OK : VMMEM_OUT_OF_MEMORY;
 }
 
 void pool_remove_range(struct pool *pool, struct range *range) {
     ASSERT_POOL_LOCKED(pool);
-    heap_remove_range(&pool->shared.heaps[range->zone], range);
+    heap_remove_range(&pool_home_of(pool, range)->heaps[range->zone], range);
     address_tree_remove(&pool->ranges, &range->in_pool);
     list_remove(&range->in_empty_segments);
     pool_unpoison(pool, range->base, range->poisoned_bytes);
     pool_dispose_of_range(pool, range);
 }
 
-/* Drops what the backend and the address map still keep for the shared arena's holes. Returns
+/* Drops what the backend and the address map still keep for the holes that no stream has. Returns
  * whether the range then has neither blocks nor memory. */
 static bool clean_holes(struct pool *pool, struct range *range) {
     bool empty = true;
     for (struct span *span = range->first; span; span = span->right) {
-        bool shared_hole = span->kind == SPAN_FREE && span->arena == &pool->shared;
+        bool shared_hole = span->kind == SPAN_FREE && span->arena == pool_home_of(pool, range);
         empty &= shared_hole || span->kind == SPAN_LOST;
         if (!shared_hole || !window_pages(whole_pages(span)))
             continue;

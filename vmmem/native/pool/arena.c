@@ -11,16 +11,20 @@ void arena_init(struct pool *pool, struct arena *arena) {
     list_append(&pool->arenas, &arena->link);
 }
 
-struct arena *pool_open_arena(struct layer *layer, void *stream, vmmem_graph_memory *memory) {
-    ASSERT_LOCKED(layer->allocator);
+struct arena *arena_new(struct pool *pool, void *stream, vmmem_graph_memory *memory) {
     struct arena *arena = calloc(1, sizeof *arena);
     if (!arena)
         return NULL;
     arena->stream = stream;
     arena->graph_memory = memory;
-    arena_init(as_pool(layer), arena);
-    as_pool(layer)->lends = true;
+    arena_init(pool, arena);
     return arena;
+}
+
+struct arena *pool_open_arena(struct layer *layer, void *stream, vmmem_graph_memory *memory) {
+    ASSERT_LOCKED(layer->allocator);
+    as_pool(layer)->lends = true;
+    return arena_new(as_pool(layer), stream, memory);
 }
 
 size_t pool_arena_idle_bytes(struct layer *layer, const struct arena *arena) {

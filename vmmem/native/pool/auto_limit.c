@@ -16,9 +16,12 @@ static size_t unwritten_placed_bytes(struct pool *pool) {
     for_each_range(range, pool) {
         uintptr_t start = range->base;
         for (const struct span *span = range->first; span; span = span->right) {
-            if (span->kind == SPAN_BLOCK || span->kind == SPAN_SLAB)
+            uintptr_t end = span_start(span);
+            if (is_growable(span))
+                end += window_bytes(pages_in_use(span));
+            else if (span->kind == SPAN_BLOCK || span->kind == SPAN_SLAB)
                 continue;
-            unwritten += count_unwritten(start, span_start(span) - start);
+            unwritten += count_unwritten(start, end - start);
             start = span_end(span);
         }
         unwritten += count_unwritten(start, range->base + range->size - start);

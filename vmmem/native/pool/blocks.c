@@ -123,7 +123,8 @@ static NOINLINE bool free_slot(struct pool *pool, struct thread_cache *cache, st
 /* ---- Large blocks ---- */
 
 static bool wants_huge_pages(const struct pool *pool, const struct request *request) {
-    return request->nbytes > OS_HUGE_PAGE && pool->pages.backend->properties.has_system_pages &&
+    return max_size(request->nbytes, request->max_nbytes) > OS_HUGE_PAGE &&
+           pool->pages.backend->properties.has_system_pages &&
            os_huge_pages() >= (request->dense ? OS_HUGE_IF_ADVISED : OS_HUGE_ALWAYS);
 }
 
@@ -192,6 +193,10 @@ static FLATTEN bool free_span(struct pool *pool, struct span *span, void *ptr) {
     ASSERT(span->kind == SPAN_BLOCK);
     if (block_start(span) != (uintptr_t)ptr)
         return false;
+    if (is_growable(span)) {
+        pool_free_growable(pool, span);
+        return true;
+    }
     count_free(&pool->layer.stats, span->requested);
     pool->layer.allocator->exempt_bytes -= span->entry.exempt ? span->size : 0;
     pool->layer.allocator->exempt_live_bytes -= span->entry.exempt ? span->requested : 0;
@@ -218,6 +223,15 @@ static NOINLINE vmmem_status alloc_small(struct pool *pool, struct request *requ
     return status;
 }
 
+static NOINLINE vmmem_status alloc_growable(struct pool *pool, struct request *request,
+                                            void **ptr) {
+    lock_and_merge_counters(pool, cache_of_this_thread(pool));
+    vmmem_status status = pool_take_growable(pool, request, wants_huge_pages(pool, request), ptr);
+    pool_enforce_cache_limit(pool);
+    allocator_unlock(pool->layer.allocator);
+    return status;
+}
+
 /* A graph memory has no slabs, so that any block can be made again at its former address. */
 static bool is_small(const struct request *request) {
     return request->nbytes <= SMALL_MAX && request->alignment <= GRANULE && !request->exempt &&
@@ -229,6 +243,8 @@ vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr
     ASSERT(is_power_of_two(request->alignment) && request->alignment >= SLOT_UNIT);
     if (!request->arena)
         request->arena = &pool->shared;
+    if (unlikely(request->growable))
+        return alloc_growable(pool, request, ptr);
     vmmem_status status =
         is_small(request) ? alloc_small(pool, request, ptr) : alloc_span(pool, request, ptr);
     /* Another hole may need fewer new pages than the one that was tried. */
@@ -240,6 +256,7 @@ FLATTEN vmmem_status pool_alloc_warm(struct layer *layer, struct request *reques
     struct pool *pool = as_pool(layer);
     struct window claimed;
     ASSERT(request->effort == EFFORT_WARM && request->arena && !pool_uses_caches(pool));
+    ASSERT(!request->growable);
     return is_small(request) ? take_slot(pool, NULL, request, ptr)
                              : take_span(pool, request, ptr, &claimed);
 }

@@ -50,9 +50,14 @@ static vmmem_status check_slab(struct pool *pool, const struct span *span, struc
 
 static vmmem_status check_block(struct pool *pool, const struct span *span, struct tally *tally) {
     VERIFY(span->entry.owner == pool->layer.allocator && !span->entry.slot_size);
-    VERIFY(span->size == align_up(span->offset + max_size(span->requested, 1), GRANULE));
+    if (is_growable(span))
+        VERIFY(span->requested <= growable_max_nbytes(span) && !span->offset &&
+               is_aligned(span_start(span) | span->size, pool_page_size(pool)));
+    else
+        VERIFY(span->size == align_up(span->offset + max_size(span->requested, 1), GRANULE));
     VERIFY(span->offset < GRANULE);
-    for (uintptr_t address = span_start(span); address < span_end(span);
+    for (uintptr_t address = span_start(span);
+         address == span_start(span) || address < used_end(span);
          address = stride_start(address) + MAP_STRIDE)
         VERIFY(address_map_get(pool->map, address) == &span->entry);
     tally->live_blocks++;
@@ -63,19 +68,16 @@ static vmmem_status check_block(struct pool *pool, const struct span *span, stru
 }
 
 static vmmem_status check_pages_in_use(const struct span *span) {
-    const struct range *range = span->range;
-    VERIFY(page_at_or_after(range, span_end(span)) <= range->pages_reached);
-    for (size_t page = page_at(range, span_start(span));
-         page < page_at_or_after(range, span_end(span)); page++)
-        VERIFY(range->pages[page].state == PAGE_RESIDENT && !range->pages[page].idle_run);
+    struct window used = pages_in_use(span);
+    const struct page *pages = span->range->pages;
+    for (size_t page = used.first; page < used.end; page++)
+        VERIFY(page < span->range->pages_reached && pages[page].state == PAGE_RESIDENT &&
+               !pages[page].idle_run);
     return VMMEM_OK;
 }
 
-/* Idle runs cover exactly the resident pages of a hole. */
-static vmmem_status check_hole(struct pool *pool, const struct span *hole, struct tally *tally) {
-    VERIFY(!hole->right || hole->right->kind != SPAN_FREE || hole->right->arena != hole->arena);
-    VERIFY(!address_map_get(pool->map, span_start(hole)));
-    struct window window = whole_pages(hole);
+/* Idle runs cover exactly the resident pages of a free window. */
+static vmmem_status check_idle_runs(struct window window, bool shared, struct tally *tally) {
     size_t left_in_run = 0;
     for (size_t index = window.first; index < window.end; index++) {
         const struct page *page = &window.range->pages[index];
@@ -86,17 +88,40 @@ static vmmem_status check_hole(struct pool *pool, const struct span *hole, struc
             tally->idle_pages += left_in_run;
         }
         /* A bundle that was split between two runs could never be given back. */
-        VERIFY(!page->idle_run || index == window.first || hole->arena != &pool->shared ||
+        VERIFY(!page->idle_run || index == window.first || !shared ||
                window.range->tags[index] != TAG_BUNDLED);
         VERIFY((page->state == PAGE_RESIDENT) == (left_in_run > 0));
         left_in_run -= left_in_run > 0;
     }
     VERIFY(!left_in_run);
-    tally->free_spans++;
     return VMMEM_OK;
 }
 
-static vmmem_status check_range(struct pool *pool, const struct range *range, struct tally *tally) {
+static vmmem_status check_hole(struct pool *pool, const struct span *hole, struct tally *tally) {
+    VERIFY(!hole->right || hole->right->kind != SPAN_FREE || hole->right->arena != hole->arena);
+    VERIFY(!address_map_get(pool->map, span_start(hole)));
+    VERIFY(hole->range->holds_growables == (hole->arena == pool->growables));
+    tally->free_spans++;
+    return hole->range->holds_growables
+               ? VMMEM_OK
+               : check_idle_runs(whole_pages(hole), hole->arena == &pool->shared, tally);
+}
+
+/* Between growable blocks, one run may lie across holes and headroom alike. */
+static vmmem_status check_between_growables(struct range *range, struct tally *tally) {
+    struct window between = {range, 0, 0};
+    for (const struct span *span = range->first; span; span = span->right) {
+        if (!is_growable(span) || !span->requested)
+            continue;
+        between.end = pages_in_use(span).first;
+        TRY(check_idle_runs(between, true, tally));
+        between.first = pages_in_use(span).end;
+    }
+    between.end = range->size >> range->page_shift;
+    return check_idle_runs(between, true, tally);
+}
+
+static vmmem_status check_range(struct pool *pool, struct range *range, struct tally *tally) {
     uintptr_t address = range->base;
     for (const struct span *span = range->first, *left = NULL; span; span = span->right) {
         VERIFY(span->range == range && span->left == left && span_start(span) == address);
@@ -109,7 +134,8 @@ static vmmem_status check_range(struct pool *pool, const struct range *range, st
         } else {
             TRY(check_pages_in_use(span));
             TRY((span->kind == SPAN_SLAB ? check_slab : check_block)(pool, span, tally));
-            tally->placed_bytes += span->size;
+            tally->placed_bytes +=
+                is_growable(span) ? window_bytes(pages_in_use(span)) : span->size;
         }
         VERIFY(span->right || span == range->last);
         left = span;
@@ -117,6 +143,8 @@ static vmmem_status check_range(struct pool *pool, const struct range *range, st
     }
     VERIFY(address == range->base + range->size);
     VERIFY(address_tree_find(&pool->ranges, address - 1) == &range->in_pool);
+    if (range->holds_growables)
+        TRY(check_between_growables(range, tally));
     bool empty = range->first->kind == SPAN_FREE && !range->first->right;
     if (!pool->pages.backend->paging && empty && range->first->arena == &pool->shared)
         VERIFY(!list_is_empty(&range->in_empty_segments));

@@ -27,7 +27,7 @@ static size_t release_page_parts(struct pool *pool, struct range *range, size_t 
                            .end = page_address(range, page + 1)};
     struct map_entry *last = pool_entry_at_or_before(pool, range, use.end - 1);
     const struct span *span = !last ? NULL : last->slot_size ? as_slab(last)->span : as_span(last);
-    if (!span || span_end(span) <= use.start)
+    if (!span || used_end(span) <= use.start)
         return 0; /* The page has become idle. */
     while (span_start(span) > use.start)
         span = span->left;
@@ -35,7 +35,7 @@ static size_t release_page_parts(struct pool *pool, struct range *range, size_t 
         if (span->kind == SPAN_SLAB && span->slab->taken < span->slab->slots)
             mark_taken_slots(&use, span->slab);
         else if (span->kind != SPAN_FREE)
-            mark_used(&use, span_start(span), span_end(span));
+            mark_used(&use, span_start(span), used_end(span));
     }
     return release_granules(range, page, use.used);
 }

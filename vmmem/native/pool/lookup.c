@@ -2,7 +2,13 @@
 #include "pool/pool.h"
 
 static struct found_block block_in(const struct span *span) {
-    return (struct found_block){(void *)block_start(span), span->requested, span->entry.exempt};
+    struct found_block block = {
+        .base = (void *)block_start(span), .nbytes = span->requested, .exempt = span->entry.exempt};
+    if ((block.growable = is_growable(span))) {
+        block.zeroes_growth = span->zeroes_growth;
+        block.max_nbytes = growable_max_nbytes(span);
+    }
+    return block;
 }
 
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block) {
@@ -14,7 +20,8 @@ bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block
     if (!node)
         return false;
     const struct range *range = container_of(node, struct range, in_pool);
-    if (range->pages[page_at(range, address)].state != PAGE_RESIDENT)
+    /* An empty growable block has no page. */
+    if (!range->holds_growables && range->pages[page_at(range, address)].state != PAGE_RESIDENT)
         return false;
     struct map_entry *entry = pool_entry_at_or_before(pool, range, address);
     if (!entry)

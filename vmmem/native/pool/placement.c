@@ -116,9 +116,7 @@ static bool prepare_records(struct pool *pool, struct span *hole, uintptr_t star
     return heap_prepare(heap_of(hole)) && address_map_prepare(pool->map, start, size);
 }
 
-/* If the window has a lost page, covers it with a span that is never freed, so that no later
- * request chooses it. Returns whether there was one. */
-static bool exclude_lost_page(struct pool *pool, struct span *hole, struct window window) {
+bool pool_exclude_lost_page(struct pool *pool, struct span *hole, struct window window) {
     size_t page = pages_find_lost(window);
     if (page == window.end)
         return false;
@@ -206,7 +204,7 @@ vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct 
     }
     request->over_limit = pool->pages.resident + pages_count_absent(window) > pool_page_limit(pool);
     pool_join_bundles(pool, hole, window);
-    *lost = exclude_lost_page(pool, hole, window);
+    *lost = pool_exclude_lost_page(pool, hole, window);
     return status;
 }
 
@@ -287,6 +285,20 @@ bool pool_claim_window(struct pool *pool, struct window window, size_t more,
     claim.expected = expected;
     return pages_needed(pool, window) <= claim.limit &&
            pages_claim(&pool->pages, &pool->shared.idle, window, &claim) == VMMEM_OK;
+}
+
+vmmem_status pool_claim_idle_first(struct pool *pool, struct request *request, struct window window,
+                                   struct expectation expected) {
+    struct claim claim = {.limit = pool_page_limit(pool), .expected = expected};
+    size_t absent = pages_count_absent(window);
+    request->over_limit = pages_needed(pool, window) > claim.limit;
+    if (request->over_limit || (absent && request->effort == EFFORT_WARM))
+        return VMMEM_OUT_OF_MEMORY;
+    if (absent > pool->shared.idle.pages)
+        fit_claim_to_backend(pool, &claim, 0);
+    vmmem_status status = pages_claim(&pool->pages, &pool->shared.idle, window, &claim);
+    request->over_limit = pool->pages.resident + pages_count_absent(window) > pool_page_limit(pool);
+    return status;
 }
 
 bool pool_admits(struct pool *pool, struct request *request, size_t more) {

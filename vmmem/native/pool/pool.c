@@ -34,6 +34,9 @@ static void pool_destroy(struct layer *layer) {
     struct pool *pool = as_pool(layer);
     ASSERT(list_is_empty(&pool->ranges.nodes));
     caches_disown(pool);
+    if (pool->growables)
+        heap_drop_spares(&pool->growables->heaps[ZONE_LARGE]);
+    free(pool->growables);
     if (pool->map != &process_map)
         address_map_destroy(pool->map);
 }
@@ -109,8 +112,7 @@ static void mark_pages_forked(struct pool *pool) {
     for_each_range(range, pool) {
         for (const struct span *span = range->first; span; span = span->right)
             if (span->kind != SPAN_FREE)
-                pages_mark_forked((struct window){range, page_at(range, span_start(span)),
-                                                  page_at_or_after(range, span_end(span))});
+                pages_mark_forked(pages_in_use(span));
     }
 }
 
@@ -141,6 +143,7 @@ const struct layer_ops pool_layer = {
     .alloc = pool_alloc,
     .free = pool_free,
     .resize = pool_resize,
+    .set_size = pool_set_size,
     .find = pool_find,
     .visit = pool_visit,
     .visit_extents = pool_visit_extents,

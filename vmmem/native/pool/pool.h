@@ -4,6 +4,7 @@
  *   pool.c            the layer's operations
  *   blocks.c          allocating and freeing a block
  *   resizing.c        changing a block's size, where it stands or by moving its pages
+ *   growable.c        blocks that have addresses set aside to grow into
  *   lookup.c          finding and listing the live blocks, and the extents
  *   slab.c            small blocks, which are slots of a slab
  *   thread_cache.c    each thread's free slots; cache_table.c finds a thread's cache
@@ -63,7 +64,7 @@ struct pool {
     struct address_map *map;
     unsigned page_shift;
     bool supports_caches;
-    bool lends;    /* whether there has been any arena but the shared one */
+    bool lends;    /* whether any stream has had an arena */
     bool staggers; /* whether blocks start on different cache sets */
     bool poisons;  /* in an ASan build, whether the bytes outside live blocks are poisoned */
     struct page_store pages;
@@ -81,6 +82,7 @@ struct pool {
     struct cache_shares shares;
     size_t class_bytes[CLASS_COUNT]; /* in each class's slabs */
     struct link arenas;
+    struct arena *growables; /* has the holes of the growable blocks' ranges; NULL until needed */
     struct arena shared;
 };
 
@@ -178,13 +180,14 @@ static inline void pool_unpoison(const struct pool *pool, uintptr_t start, size_
         unpoison((void *)start, size);
 }
 
-/* ---- blocks.c, resizing.c and lookup.c: operations of the layer ---- */
+/* ---- blocks.c, resizing.c, growable.c and lookup.c: operations of the layer ---- */
 
 vmmem_status pool_alloc(struct layer *layer, struct request *request, void **ptr);
 vmmem_status pool_free(struct layer *layer, void *ptr);
 vmmem_status pool_alloc_warm(struct layer *layer, struct request *request, void **ptr);
 void pool_free_to_arena(struct layer *layer, void *ptr);
 void *pool_resize(struct layer *layer, void *ptr, size_t nbytes);
+vmmem_status pool_set_size(struct layer *layer, struct request *request, void *ptr);
 bool pool_find(struct layer *layer, uintptr_t address, struct found_block *block);
 void pool_visit(struct layer *layer, block_visitor visit, void *context);
 void pool_visit_extents(struct layer *layer, extent_visitor visit, void *context);
@@ -235,7 +238,11 @@ void pool_unplace(struct pool *pool, struct span *span);
 vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct span *hole,
                              struct part part, const struct placement *placement, bool *lost);
 
-/* The next four are the steps of placing, for resizing.c. */
+/* If the window has a lost page, covers it with a span that is never freed, so that no later
+ * request chooses it. Returns whether there was one. */
+bool pool_exclude_lost_page(struct pool *pool, struct span *hole, struct window window);
+
+/* The next five are the steps of placing, for resizing.c and growable.c. */
 
 /* Whether the limits allow `more` placed bytes. If not, the request says which refused. A limit on
  * pages is applied later, when they are claimed. */
@@ -249,10 +256,25 @@ struct expectation pool_expectation(struct range *range, uintptr_t start, size_t
 bool pool_claim_window(struct pool *pool, struct window window, size_t more,
                        struct expectation expected);
 
+/* The same, but it takes new memory only once no idle page is left, and makes no bundle. */
+vmmem_status pool_claim_idle_first(struct pool *pool, struct request *request, struct window window,
+                                   struct expectation expected);
+
 void pool_count_placed(struct pool *pool, struct window claimed, size_t more);
 
 /* Moves the shared arena's idle pages to consecutive addresses. Returns how many moved. */
 size_t pool_gather_idle(struct pool *pool);
+
+/* ---- growable.c ---- */
+
+vmmem_status pool_take_growable(struct pool *pool, struct request *request, bool wants_huge_pages,
+                                void **ptr);
+void pool_free_growable(struct pool *pool, struct span *span);
+
+/* The arena that has a range's holes when no stream does. */
+static inline struct arena *pool_home_of(struct pool *pool, const struct range *range) {
+    return range->holds_growables ? pool->growables : &pool->shared;
+}
 
 /* ---- borrowing.c ---- */
 
@@ -323,15 +345,15 @@ bool pool_release_free_parts(struct pool *pool, tick_count cutoff, size_t wanted
 struct span *pool_enter_range(struct pool *pool, struct arena *arena, enum zone zone,
                               struct range *range);
 
-/* Gets a range of addresses in which the placement fits, and stores its one hole, which is in the
- * shared arena. `arena` is the one that is growing. */
+/* Gets a range of addresses in which the placement fits, and stores its one hole. `arena` is the
+ * one that is growing. Unless that is the growable blocks', the hole is in the shared arena. */
 vmmem_status pool_add_range(struct pool *pool, const struct arena *arena,
                             const struct placement *placement, struct span **hole);
 
 /* Destroys a range that the pool does not list, once the lock is released. */
 void pool_dispose_of_range(struct pool *pool, struct range *range);
 
-/* Removes a range that has no blocks, and whose holes are all in the shared arena. */
+/* Removes a range that has no blocks, and none of whose holes a stream has. */
 void pool_remove_range(struct pool *pool, struct range *range);
 
 /* Gives back the addresses and bookkeeping that no block needs. */
@@ -379,6 +401,9 @@ static inline void pool_enforce_cache_limit(struct pool *pool) {
 /* ---- arena.c ---- */
 
 void arena_init(struct pool *pool, struct arena *arena);
+
+/* NULL if there is no memory. */
+struct arena *arena_new(struct pool *pool, void *stream, vmmem_graph_memory *memory);
 
 /* Call this when some pages of a hole have become idle. */
 void pool_join_bundles(struct pool *pool, const struct span *hole, struct window pages);

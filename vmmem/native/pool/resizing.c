@@ -45,14 +45,6 @@ static struct window own_pages(const struct span *span) {
     return window_in(&freed, span_start(span), span_end(span));
 }
 
-static uintptr_t window_start(struct window window) {
-    return page_address(window.range, window.first);
-}
-
-static size_t window_bytes(struct window window) {
-    return window_pages(window) << window.range->page_shift;
-}
-
 /* Brings all of `target` into use. The pages of `source` move to it, after the first `skipped`. */
 static bool fill_target(struct pool *pool, struct window source, struct window target,
                         size_t skipped, size_t more, struct expectation expected) {
@@ -127,7 +119,7 @@ void *pool_resize(struct layer *layer, void *ptr, size_t nbytes) {
     ASSERT_POOL_LOCKED(pool);
     struct map_entry *entry = address_map_get(pool->map, (uintptr_t)ptr);
     ASSERT(entry && entry->owner == layer->allocator);
-    if (entry->slot_size || nbytes <= SMALL_MAX)
+    if (entry->slot_size || nbytes <= SMALL_MAX || is_growable(as_span(entry)))
         return NULL;
     struct span *span = as_span(entry), *resized = span;
     ASSERT(span->arena == &pool->shared && block_start(span) == (uintptr_t)ptr);

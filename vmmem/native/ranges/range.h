@@ -29,6 +29,8 @@ struct span {
             size_t requested;
             uint16_t offset; /* from the start of the span to that of the block */
             bool wants_huge_pages;
+            bool zeroes_growth;  /* of a growable block */
+            uint32_t beyond_max; /* likewise: the span's size, less the block's largest */
         };
         struct slab *slab;
     };
@@ -82,6 +84,7 @@ struct range {
     size_t record_bytes; /* of this record, with its pages and tags */
     unsigned page_shift;
     unsigned zone;
+    bool holds_growables;  /* and no other blocks */
     size_t poisoned_bytes; /* from the base, in an ASan build */
     size_t pages_reached;  /* No later page was ever in use. */
     size_t next_free_part; /* the page at which the search for free parts goes on */
@@ -129,6 +132,14 @@ static inline uintptr_t page_address(const struct range *range, size_t page) {
 
 static inline size_t window_pages(struct window window) { return window.end - window.first; }
 
+static inline uintptr_t window_start(struct window window) {
+    return page_address(window.range, window.first);
+}
+
+static inline size_t window_bytes(struct window window) {
+    return window_pages(window) << window.range->page_shift;
+}
+
 static inline bool window_has(struct window window, size_t page) {
     return page - window.first < window_pages(window);
 }
@@ -140,6 +151,24 @@ static inline struct window overlap(struct window a, struct window b) {
 
 static inline struct window pages_touched(struct range *range, uintptr_t start, uintptr_t end) {
     return (struct window){range, page_at(range, start), page_at_or_after(range, end)};
+}
+
+static inline bool is_growable(const struct span *span) {
+    return unlikely(span->range->holds_growables) && span->kind == SPAN_BLOCK;
+}
+
+static inline size_t growable_max_nbytes(const struct span *span) {
+    ASSERT(is_growable(span));
+    return span->size - span->beyond_max;
+}
+
+/* The end of a span that is not free, leaving out a growable block's headroom. */
+static inline uintptr_t used_end(const struct span *span) {
+    return is_growable(span) ? span_start(span) + span->requested : span_end(span);
+}
+
+static inline struct window pages_in_use(const struct span *span) {
+    return pages_touched(span->range, span_start(span), used_end(span));
 }
 
 /* Advances `*run`, which starts empty at the window's start, to the next pages in `state`. */

@@ -29,8 +29,7 @@ static struct use *find_use(struct tracked_block *block, const struct stream *st
     return NULL;
 }
 
-static bool add_use(struct tracked_block *block, struct stream_state *state,
-                    const struct stream *stream) {
+bool add_use(struct tracked_block *block, struct stream_state *state, const struct stream *stream) {
     struct use *use = malloc(sizeof *use);
     if (!use)
         return false;
@@ -40,7 +39,7 @@ static bool add_use(struct tracked_block *block, struct stream_state *state,
     return true;
 }
 
-static void remove_use(struct stream_layer *self, struct use *use) {
+void remove_use(struct stream_layer *self, struct use *use) {
     ASSERT(!use->block->unfinished && use != &use->block->allocation);
     list_remove(&use->link);
     stream_state_unref(self, use->state);

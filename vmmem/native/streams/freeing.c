@@ -6,6 +6,16 @@ static void count_down(struct stream_layer *self, struct tracked_block *block) {
     ASSERT(block->unfinished > 0);
     if (--block->unfinished)
         return;
+    struct tracked_block *whole = block->cut_from;
+    if (unlikely(whole)) {
+        free(block);
+        whole->tails--;
+        if (whole->unfinished)
+            count_down(self, whole);
+        else if (!whole->tails)
+            shrink_inner_block(self, whole);
+        return;
+    }
     struct layer *inner = self->layer.inner;
     if (self->uses_arenas) {
         layer_call(inner, free_to_arena, (void *)block->by_start.key);
@@ -14,7 +24,7 @@ static void count_down(struct stream_layer *self, struct tracked_block *block) {
         layer_call(inner, free, (void *)block->by_start.key);
         allocator_lock(self->layer.allocator);
     }
-    self->layer.stats.pending_bytes -= block->nbytes;
+    self->layer.stats.pending_bytes -= block->inner_nbytes;
     if (block->arena_stream)
         stream_state_unref(self, block->arena_stream);
     if (block->graph_memory)
@@ -96,14 +106,14 @@ void free_tracked_block(struct stream_layer *self, struct tracked_block *block) 
         block->arena_stream->last_free = now;
     if (block->graph_memory)
         block->graph_memory->last_change = now;
-    block->unfinished = 1;
+    block->unfinished = 1 + block->tails;
     while (!list_is_empty(&block->uses)) {
         struct use *use = list_first(&block->uses, struct use, link);
         list_remove(&use->link);
         block->unfinished++;
         use->freed_at = now;
         /* The arena waits for the allocation stream, so the block need not. */
-        bool arena_waits = use == &block->allocation && self->uses_arenas;
+        bool arena_waits = use == &block->allocation && self->uses_arenas && !block->growable;
         if (arena_waits ? prepare_arena_for_block(self, use) : prepare_to_wait(self, use))
             keep_for_graph(self, use);
         else if (arena_waits || use->state->finished >= now)

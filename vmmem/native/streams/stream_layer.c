@@ -41,7 +41,9 @@ static vmmem_status try_inner(struct layer *layer, struct request *request, enum
     enum effort asked = request->effort;
     vmmem_status status;
     request->effort = effort;
-    if (effort == EFFORT_WARM && request->arena) {
+    if (unlikely(request->resizes)) {
+        status = layer_call(layer->inner, set_size, request, *ptr);
+    } else if (effort == EFFORT_WARM && request->arena && !request->growable) {
         status = layer_call(layer->inner, alloc_warm, request, ptr);
     } else {
         allocator_unlock(layer->allocator);
@@ -71,6 +73,14 @@ static vmmem_status try_after_collecting(struct stream_layer *self, struct reque
     }
 }
 
+/* Asking about a stream is a driver call, so none is asked about while idle memory will do. */
+vmmem_status ask_inner_for_memory(struct stream_layer *self, struct request *request,
+                                  struct stream_state *requester, void **ptr) {
+    vmmem_status status = try_inner(&self->layer, request, EFFORT_WARM, ptr);
+    return status == VMMEM_OUT_OF_MEMORY ? try_after_collecting(self, request, requester, ptr)
+                                         : status;
+}
+
 /* The addresses may be those of a block that is still pending. */
 static vmmem_status try_address(struct stream_layer *self, struct request *request, void **ptr) {
     vmmem_status status = try_inner(&self->layer, request, EFFORT_WARM, ptr);
@@ -81,7 +91,7 @@ static vmmem_status try_address(struct stream_layer *self, struct request *reque
     if (status == VMMEM_INVALID_POINTER)
         return fail(status, "the %zu bytes at %p are not free in this graph memory, for stream %p",
                     request->nbytes, (void *)request->address, request->stream);
-    return status;
+    return status == VMMEM_OUT_OF_MEMORY ? try_after_collecting(self, request, NULL, ptr) : status;
 }
 
 /* Gets memory for a new block, and enters it among the live ones. */
@@ -91,16 +101,13 @@ static vmmem_status give_memory(struct stream_layer *self, struct request *reque
     ASSERT_LOCKED(layer->allocator);
     if (!hash_table_prepare(&self->live))
         return VMMEM_OUT_OF_MEMORY;
-    /* Asking about a stream is a driver call, so none is asked about while idle memory will do. */
     void *ptr;
-    vmmem_status status = unlikely(request->address) ? try_address(self, request, &ptr)
-                                                     : try_inner(layer, request, EFFORT_WARM, &ptr);
-    if (status == VMMEM_OUT_OF_MEMORY)
-        status = try_after_collecting(self, request, block->arena_stream, &ptr);
-    TRY(status);
+    TRY(unlikely(request->address)
+            ? try_address(self, request, &ptr)
+            : ask_inner_for_memory(self, request, block->arena_stream, &ptr));
 
     block->by_start.key = (uintptr_t)ptr;
-    block->nbytes = request->nbytes;
+    block->nbytes = block->inner_nbytes = request->nbytes;
     hash_table_add(&self->live, &block->by_start);
     count_alloc(&layer->stats, request->nbytes);
     return VMMEM_OK;
@@ -142,6 +149,9 @@ static vmmem_status put_on_stream(struct stream_layer *self, struct request *req
     use->block = block;
     TRY(stream_state_open(self, &use->stream, &use->state));
     list_append(&block->uses, &use->link);
+    if (unlikely(block->growable))
+        return capturing ? fail_capturing("make a growable block on", request->stream, "")
+                         : VMMEM_OK;
     if (unlikely(capturing || request->graph_memory))
         return choose_graph_arena(self, request, block);
     return self->uses_arenas ? choose_stream_arena(self, request, block) : VMMEM_OK;
@@ -172,7 +182,7 @@ static vmmem_status streams_alloc(struct layer *layer, struct request *request, 
     struct tracked_block *block = malloc(sizeof *block);
     if (!block)
         return VMMEM_OUT_OF_MEMORY;
-    *block = (struct tracked_block){.allocation.stream = stream};
+    *block = (struct tracked_block){.allocation.stream = stream, .growable = request->growable};
     list_init(&block->uses);
 
     allocator_lock(layer->allocator);
@@ -269,9 +279,12 @@ static struct found_block describe(const struct tracked_block *block) {
 
 static bool streams_find(struct layer *layer, uintptr_t address, struct found_block *found) {
     struct tracked_block *block = live_block_around(as_stream_layer(layer), address);
-    if (block)
-        *found = describe(block);
-    return block;
+    if (!block)
+        return false;
+    *found = describe(block);
+    if (block->growable && layer_call(layer->inner, find, block->by_start.key, found))
+        found->nbytes = block->nbytes;
+    return true;
 }
 
 static void streams_visit(struct layer *layer, block_visitor visit, void *context) {
@@ -303,10 +316,12 @@ static vmmem_status streams_check(struct layer *layer) {
         bytes += block->nbytes;
         VERIFY(live_block_at(self, node->key) == block);
         VERIFY(layer_call(layer->inner, find, node->key, &inner));
-        VERIFY((uintptr_t)inner.base == node->key && inner.nbytes == block->nbytes);
+        VERIFY((uintptr_t)inner.base == node->key && inner.nbytes == block->inner_nbytes);
+        VERIFY(block->tails ? block->nbytes <= inner.nbytes : block->nbytes == inner.nbytes);
         VERIFY(!block->allocation.state ||
                list_first(&block->uses, struct use, link) == &block->allocation);
-        VERIFY(!!block->arena_stream + !!block->graph_memory == self->uses_arenas);
+        VERIFY(!!block->arena_stream + !!block->graph_memory ==
+               (self->uses_arenas && !block->growable));
     }
     VERIFY(blocks == self->live.count && blocks == layer->stats.allocs - layer->stats.frees);
     VERIFY(bytes == layer->stats.live_bytes);
@@ -326,6 +341,7 @@ const struct layer_ops stream_layer = {
     .free = streams_free,
     .free_takes_hold = true,
     .resize = streams_resize,
+    .set_size = streams_set_size,
     .decayable_bytes = streams_decayable_bytes,
     .find = streams_find,
     .visit = streams_visit,

@@ -19,6 +19,7 @@
  *   stream_layer.c   allocating, and the layer's small operations
  *   block_streams.c  which streams use a live block
  *   freeing.c        what a freed block must wait for
+ *   growing.c        changing the size of a growable block
  *   stream_states.c  what is known of each stream, and its events
  *   collecting.c     finding out whose work has ended
  *   graph_memory.c   keeping apart the memory that graphs use
@@ -86,7 +87,14 @@ struct tracked_block {
     struct stream_state *arena_stream;
     vmmem_graph_memory *graph_memory;
     struct link uses;
-    size_t unfinished; /* once freed: its uses that are not over, plus one during the free itself */
+    /* Once freed: its uses and tails that are not over, plus one during the free itself. */
+    size_t unfinished;
+
+    /* See growing.c for these. A growable block returns to no arena. */
+    bool growable;
+    size_t inner_nbytes; /* the size that the inner layer knows */
+    size_t tails;
+    struct tracked_block *cut_from; /* NULL unless this is a tail */
 };
 
 struct vmmem_graph_memory {
@@ -159,9 +167,20 @@ void streams_distrust_handles(struct layer *layer, const void *ptr);
 
 /* Everything below is called with the lock, and may release it for a while unless it says not. */
 
+/* These two keep the lock. They are for a block that has not been freed. */
+bool add_use(struct tracked_block *block, struct stream_state *state, const struct stream *stream);
+void remove_use(struct stream_layer *self, struct use *use);
+
+/* ---- growing.c ---- */
+
+vmmem_status streams_set_size(struct layer *layer, struct request *request, void *ptr);
+
+/* Keeps the lock. For a live block whose last tail has finished waiting. */
+void shrink_inner_block(struct stream_layer *self, struct tracked_block *block);
+
 /* ---- freeing.c ---- */
 
-/* Takes over a block that has just been removed from the live ones. */
+/* Takes over a block that has just been removed from the live ones, or a new tail. */
 void free_tracked_block(struct stream_layer *self, struct tracked_block *block);
 
 /* The use must be on no list. */
@@ -251,3 +270,8 @@ void graph_memories_destroy(struct stream_layer *self);
 /* ---- stream_layer.c ---- */
 
 extern const struct layer_ops stream_layer;
+
+/* Passes a request to the inner layer, and collects first if idle memory will not do. `requester`
+ * is as for collect_some. If the request resizes a block, `*ptr` is that block. */
+vmmem_status ask_inner_for_memory(struct stream_layer *self, struct request *request,
+                                  struct stream_state *requester, void **ptr);
