@@ -231,6 +231,21 @@ class Allocator(_ext.AllocatorBase):
         """Gather idle pages at consecutive addresses, and return the bytes moved."""
         return int(lib.vmmem_allocator_compact(self.handle))
 
+    def sleep(self, keep: bool = True) -> None:
+        """Give all of a pool's memory back, and keep its blocks' addresses; see :doc:`sleep`.
+
+        It first waits for the device. The contents wait in host memory, or with ``keep=False`` are
+        dropped, which is all that a pool on the CPU can do. Until :meth:`wake`, arrays may be
+        dropped but not used.
+        """
+        if not isinstance(keep, bool):
+            raise InvalidTypeError(f"keep must be True or False, got {keep!r}")
+        lib.vmmem_allocator_sleep(self.handle, keep)
+
+    def wake(self) -> None:
+        """End a :meth:`sleep`. If the memory cannot be had, this raises and changes nothing."""
+        lib.vmmem_allocator_wake(self.handle)
+
     @property
     def used_memory(self) -> int:
         """The reserved bytes, under TVM's name."""

@@ -37,6 +37,8 @@ struct paging_ops {
     /* Moves one page's memory to an absent page. */
     enum paging_result (*move)(struct backend *, uintptr_t from, page_tag *from_tag, uintptr_t to,
                                page_tag *to_tag);
+    /* Copies between its pages and pageable host memory, and waits. NULL for the host's own. */
+    vmmem_status (*copy)(struct backend *, uintptr_t to, uintptr_t from, size_t nbytes);
     /* Why moves are being refused, as static text for people, or NULL. May itself be NULL. */
     const char *(*why_no_moves)(void);
     /* How many more bytes could be committed now, or SIZE_MAX if that is unknown. May be NULL. */

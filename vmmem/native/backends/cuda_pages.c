@@ -202,12 +202,25 @@ static size_t device_room(struct backend *self) {
     return known ? free_bytes : SIZE_MAX;
 }
 
+static vmmem_status device_copy(struct backend *self, uintptr_t to, uintptr_t from, size_t nbytes) {
+    struct cuda_scope scope;
+    TRY(cuda_enter(self->device.id, &scope));
+    vmmem_status status = cuda_refuse_if_capturing(CU_LEGACY_STREAM);
+    if (status == VMMEM_OK)
+        status = CU(cuMemcpyAsync, to, from, nbytes, CU_LEGACY_STREAM);
+    /* After a failure the caller unmaps one of the two, so the wait is tried twice. */
+    if (status == VMMEM_OK && driver.cuStreamSynchronize(CU_LEGACY_STREAM) != CU_OK)
+        status = CU(cuStreamSynchronize, CU_LEGACY_STREAM);
+    return cuda_leave(&scope, status);
+}
+
 static const struct paging_ops device_paging = {
     .alloc_addresses = device_alloc_addresses,
     .free_addresses = device_free_addresses,
     .commit = device_commit,
     .discard = device_discard,
     .move = device_move,
+    .copy = device_copy,
     .room = device_room,
 };
 

@@ -147,7 +147,7 @@ static inline void allocator_unlock_or_dispose(vmmem_allocator *allocator) {
 
 /* The idle bytes that may be kept. With no references, nobody could release them later. */
 static inline size_t idle_allowance(const vmmem_allocator *allocator) {
-    return allocator->references ? allocator->cache_limit : 0;
+    return allocator->references && !load_relaxed(&allocator->asleep) ? allocator->cache_limit : 0;
 }
 
 /* With the lock. A layer calls this for each free, once there may be DECAY_WORTH of idle memory. */

@@ -116,6 +116,11 @@ struct layer_ops {
     /* Whether it still has addresses that the system refused to take back. */
     bool (*holds_addresses)(struct layer *);
 
+    /* These serve the calls in vmmem.h, and may release the lock for a while before the pool acts.
+     * `wake` fails as `alloc` does, and stores the bytes that it needs in the request. */
+    vmmem_status (*sleep)(struct layer *, bool keep);
+    vmmem_status (*wake)(struct layer *, struct request *);
+
     /* These three serve core/decay.c. `tick` makes all idle memory one tick older. `decay` gives
      * back a little of what is old enough, and returns whether there may be more. `decayable_bytes`
      * is an estimate of what later calls could give back, and is 0 once they could not. */

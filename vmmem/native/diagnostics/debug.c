@@ -249,6 +249,20 @@ static vmmem_status debug_set_size(struct layer *layer, struct request *request,
     return VMMEM_OK;
 }
 
+/* Sleep wipes the guards too. Damage that was done before is still found. */
+static vmmem_status debug_sleep(struct layer *layer, bool keep) {
+    struct debugger *debugger = as_debugger(layer);
+    shrink_quarantine(debugger, 0);
+    list_for_each(block, &debugger->live.nodes, struct debug_block, node.link) {
+        inspect(debugger, block, false);
+    }
+    TRY(layer_call(layer->inner, sleep, keep));
+    list_for_each(block, &debugger->live.nodes, struct debug_block, node.link) {
+        write_guards(block);
+    }
+    return VMMEM_OK;
+}
+
 static vmmem_status debug_collect(struct layer *layer, enum collection collection) {
     if (collection == COLLECT_ALL) {
         allocator_lock(layer->allocator);
@@ -327,6 +341,7 @@ const struct layer_ops debug_layer = {
     .free = debug_free,
     .resize = debug_resize,
     .set_size = debug_set_size,
+    .sleep = debug_sleep,
     .find = debug_find,
     .visit = debug_visit,
     .read_stats = debug_read_stats,

@@ -72,6 +72,8 @@ static void print_totals(struct output *out, vmmem_allocator *allocator) {
           readable(stats.peak_live_bytes).text);
     print(out, "\n  reserved %10s, at peak %s", readable(stats.reserved_bytes).text,
           readable(stats.peak_reserved_bytes).text);
+    if (allocator->asleep)
+        print(out, "\n  asleep: its blocks have no memory");
     if (stats.pending_bytes)
         print(out, "\n  pending  %10s", readable(stats.pending_bytes).text);
     if (allocator->exempt_bytes)

@@ -214,8 +214,14 @@ static PyObject *get_device(Allocator *allocator, void *Py_UNUSED(closure)) {
     return device_object(vmmem_allocator_get_device(allocator->handle));
 }
 
+static PyObject *get_asleep(Allocator *allocator, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(vmmem_allocator_is_asleep(allocator->handle));
+}
+
 static PyGetSetDef properties[] = {
     {"device", (getter)get_device, NULL, "The :class:`Device` whose memory it hands out.", NULL},
+    {"asleep", (getter)get_asleep, NULL, "Whether it is between :meth:`sleep` and :meth:`wake`.",
+     NULL},
     {"on_out_of_memory", (getter)allocator_get_callback, (setter)allocator_set_callback,
      "None, or a ``callback(nbytes)`` for a request that is about to run out of memory.\n\n"
      "It may free memory, and return True to have the request tried again. Its exception\n"

@@ -470,6 +470,27 @@ vmmem_status vmmem_allocator_release(vmmem_allocator *allocator, void *stream, s
 /** Gather idle pages at consecutive addresses. Live data never moves. Returns the bytes moved. */
 size_t vmmem_allocator_compact(vmmem_allocator *allocator);
 
+/**
+ * Give all of a pool's memory back, while its blocks and its graph memories keep their addresses.
+ * It first waits for the device. With ``keep``, the contents wait in pageable host memory. Without
+ * it they are dropped, also if the pool sleeps already. Until it wakes, blocks may be freed but not
+ * used, and allocating or growing fails with ``VMMEM_DEVICE_ERROR``.
+ *
+ * Fails with ``VMMEM_INVALID_ARGUMENT`` unless this is a pool with virtual memory and no exempt
+ * block, and for ``keep`` on the CPU; with ``VMMEM_OUT_OF_MEMORY`` if the host has no room for the
+ * contents; and with ``VMMEM_DEVICE_ERROR`` during a stream capture.
+ */
+vmmem_status vmmem_allocator_sleep(vmmem_allocator *pool, bool keep);
+
+/**
+ * Put memory behind the blocks again, with their contents if those were kept. If the pool is awake,
+ * this does nothing. After ``VMMEM_OUT_OF_MEMORY`` it sleeps as before, and this can be repeated.
+ */
+vmmem_status vmmem_allocator_wake(vmmem_allocator *pool);
+
+/** Whether the allocator sleeps. Takes no lock. */
+bool vmmem_allocator_is_asleep(const vmmem_allocator *allocator);
+
 /** Verify every invariant, in time linear in the number of blocks, or give ``VMMEM_CORRUPT``. */
 vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
 

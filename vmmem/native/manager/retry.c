@@ -120,7 +120,7 @@ static vmmem_status try_harder(vmmem_allocator *allocator, struct request *reque
     if (allocator->asleep && !request->wakes)
         return fail_asleep(allocator);
     *cause = "the request alone exceeds the limit";
-    if (request->nbytes > vmmem_allocator_get_limit(allocator))
+    if (request->nbytes > vmmem_allocator_get_limit(allocator) && !request->wakes)
         return VMMEM_OUT_OF_MEMORY;
     request->effort = EFFORT_LAST;
     vmmem_status status;

@@ -1,5 +1,6 @@
 /* Adding ranges to a pool, and removing them again. */
 #include "pool/pool.h"
+#include "ranges/sleeping_pages.h"
 #include "support/error.h"
 
 /* The size of each zone's first range. Each later one doubles the zone, if the backend agrees. */
@@ -50,6 +51,7 @@ void pool_remove_range(struct pool *pool, struct range *range) {
     heap_remove_range(&pool_home_of(pool, range)->heaps[range->zone], range);
     address_tree_remove(&pool->ranges, &range->in_pool);
     list_remove(&range->in_empty_segments);
+    range_drop_saved(range);
     pool_unpoison(pool, range->base, range->poisoned_bytes);
     pool_dispose_of_range(pool, range);
 }

@@ -68,6 +68,8 @@ static bool pop_close_fit(struct pool *pool, const struct request *request,
 static vmmem_status take_slot(struct pool *pool, struct thread_cache *cache,
                               struct request *request, void **ptr) {
     ASSERT_POOL_LOCKED(pool);
+    if (pool_is_asleep(pool))
+        return VMMEM_OUT_OF_MEMORY;
     bool usual_alignment = request->alignment == SLOT_UNIT;
     unsigned size_class = class_for(request, usual_alignment ? classes_of(pool) : &plain_classes);
     ASSERT(is_aligned(class_slot_size(size_class), request->alignment));

@@ -7,7 +7,7 @@ struct tally {
     size_t live_blocks, live_bytes;
     size_t cached_slots, partial_slabs, class_bytes[CLASS_COUNT];
     size_t cache_capacity, active_caches;
-    size_t resident_pages, idle_pages, idle_runs;
+    size_t resident_pages, sleeping_pages, idle_pages, idle_runs;
 };
 
 static vmmem_status check_slab(struct pool *pool, const struct span *span, struct tally *tally) {
@@ -148,8 +148,13 @@ static vmmem_status check_range(struct pool *pool, struct range *range, struct t
     bool empty = range->first->kind == SPAN_FREE && !range->first->right;
     if (!pool->pages.backend->paging && empty && range->first->arena == &pool->shared)
         VERIFY(!list_is_empty(&range->in_empty_segments));
-    for (size_t page = 0; page < page_at(range, address); page++)
-        tally->resident_pages += range->pages[page].state == PAGE_RESIDENT;
+    for (size_t page = 0; page < page_at(range, address); page++) {
+        bool resident = range->pages[page].state == PAGE_RESIDENT;
+        VERIFY(!range->pages[page].asleep || (resident && pool_is_asleep(pool)));
+        tally->resident_pages += resident;
+        tally->sleeping_pages += range->pages[page].asleep;
+    }
+    VERIFY(!range->saved || pool_is_asleep(pool));
     return VMMEM_OK;
 }
 
@@ -234,8 +239,9 @@ static vmmem_status check_structures(struct pool *pool) {
     VERIFY(found.live_bytes == stats->live_bytes);
     VERIFY(found.idle_pages == pool->pages.idle + pool->pages.withheld);
     VERIFY(found.resident_pages == pool->pages.resident);
-    VERIFY(found.resident_pages <= pool->pages.peak_resident);
-    VERIFY(found.resident_pages <= pool_page_limit(pool));
+    VERIFY(found.sleeping_pages == pool->pages.sleeping);
+    VERIFY(found.resident_pages - found.sleeping_pages <= pool->pages.peak_resident);
+    VERIFY(found.resident_pages - found.sleeping_pages <= pool_page_limit(pool));
     return VMMEM_OK;
 }
 

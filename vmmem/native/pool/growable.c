@@ -93,8 +93,8 @@ static vmmem_status find_addresses(struct pool *pool, const struct placement *pl
         *start = align_up(span_start(*hole), placement->alignment);
         if (!heap_prepare(heap_of(*hole)) || !address_map_prepare(pool->map, *start, GRANULE))
             return VMMEM_OUT_OF_MEMORY;
-        reached = overlap(pages_touched(range, *start, *start + placement->size),
-                          (struct window){range, 0, range->pages_reached});
+        reached =
+            overlap(pages_touched(range, *start, *start + placement->size), reached_pages(range));
     } while (pool_exclude_lost_page(pool, *hole, reached));
     return VMMEM_OK;
 }
@@ -103,6 +103,8 @@ vmmem_status pool_take_growable(struct pool *pool, struct request *request, bool
                                 void **ptr) {
     ASSERT_POOL_LOCKED(pool);
     ASSERT(pool->pages.backend->paging && request->arena == &pool->shared);
+    if (pool_is_asleep(pool))
+        return VMMEM_OUT_OF_MEMORY;
     struct placement placement = {
         .size = align_up(max_size(request->max_nbytes, 1), pool_page_size(pool)),
         .alignment = max_size(request->alignment, pool_page_size(pool)),

@@ -145,17 +145,19 @@ static struct claim claim_for(const struct pool *pool, const struct request *req
     };
 }
 
-/* For a claim that needs new pages. Knowing the backend's room in advance lets a full device be
- * treated like a limit, and spares a request that cannot fit from taking all that is left. */
-static void fit_claim_to_backend(const struct pool *pool, struct claim *claim, size_t size) {
+/* Knowing the backend's room in advance lets a full device be treated like a limit, and spares a
+ * request that cannot fit from taking all that is left. */
+size_t pool_most_pages(const struct pool *pool) {
     struct backend *backend = pool->pages.backend;
     if (!backend->paging || !backend->paging->room)
-        return;
+        return pool_page_limit(pool);
     size_t room = min_size(backend->paging->room(backend), pool->layer.allocator->capacity);
-    claim->limit = min_size(claim->limit, pool->pages.resident + pool_pages_in(pool, room));
-    claim->bundle_pages = min_size(
-        pool_pages_in(pool, min_size(backend->largest_bundle, size / BUNDLE_SHARE_OF_BLOCK)),
-        claim->limit / BUNDLE_SHARE_OF_POOL);
+    return min_size(pool_page_limit(pool), pool_pages_in(pool, pool_reserved_bytes(pool) + room));
+}
+
+size_t pool_bundle_pages(const struct pool *pool, size_t size, size_t most_pages) {
+    size_t nbytes = min_size(pool->pages.backend->largest_bundle, size / BUNDLE_SHARE_OF_BLOCK);
+    return min_size(pool_pages_in(pool, nbytes), most_pages / BUNDLE_SHARE_OF_POOL);
 }
 
 struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge) {
@@ -195,8 +197,10 @@ vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct 
     claim.fill = placement->fill;
     claim.expected = pool_expectation(hole->range, part.span_start, span_size(placement),
                                       placement->wants_huge_pages);
-    if (absent)
-        fit_claim_to_backend(pool, &claim, placement->size);
+    if (absent) {
+        claim.limit = pool_most_pages(pool);
+        claim.bundle_pages = pool_bundle_pages(pool, placement->size, claim.limit);
+    }
     vmmem_status status = pages_claim(&pool->pages, &hole->arena->idle, window, &claim);
     if (status == VMMEM_OK) {
         make_up_for_growth(pool, resident_before, claim.allowance);
@@ -295,7 +299,7 @@ vmmem_status pool_claim_idle_first(struct pool *pool, struct request *request, s
     if (request->over_limit || (absent && request->effort == EFFORT_WARM))
         return VMMEM_OUT_OF_MEMORY;
     if (absent > pool->shared.idle.pages)
-        fit_claim_to_backend(pool, &claim, 0);
+        claim.limit = pool_most_pages(pool);
     vmmem_status status = pages_claim(&pool->pages, &pool->shared.idle, window, &claim);
     request->over_limit = pool->pages.resident + pages_count_absent(window) > pool_page_limit(pool);
     return status;
@@ -303,6 +307,8 @@ vmmem_status pool_claim_idle_first(struct pool *pool, struct request *request, s
 
 bool pool_admits(struct pool *pool, struct request *request, size_t more) {
     const vmmem_allocator *allocator = pool->layer.allocator;
+    if (pool_is_asleep(pool) && !request->wakes)
+        return false;
     if (request->exempt)
         return true;
     request->over_limit =
@@ -349,7 +355,7 @@ size_t pool_gather_idle(struct pool *pool) {
     ASSERT_POOL_LOCKED(pool);
     struct placement all_idle = {.size = pool->shared.idle.pages * pool_page_size(pool),
                                  .alignment = pool_page_size(pool)};
-    if (!all_idle.size || !pool->pages.backend->paging)
+    if (!all_idle.size || !pool->pages.backend->paging || pool_is_asleep(pool))
         return 0;
     struct span *hole = pool_find_hole(&pool->shared, &all_idle);
     if (!hole && pool_add_range(pool, &pool->shared, &all_idle, &hole) != VMMEM_OK)

@@ -56,7 +56,7 @@ static void pool_reset_peaks(struct layer *layer) {
     struct pool *pool = as_pool(layer);
     caches_stop(pool); /* which also resets each thread's own peak */
     caches_resume(pool);
-    pool->pages.peak_resident = pool->pages.resident;
+    pool->pages.peak_resident = pool->pages.resident - pool->pages.sleeping;
 }
 
 /* ---- Idle memory ---- */
@@ -152,6 +152,8 @@ const struct layer_ops pool_layer = {
     .compact = pool_compact,
     .wants_blocks_back = pool_wants_blocks_back,
     .holds_addresses = pool_holds_addresses,
+    .sleep = pool_sleep,
+    .wake = pool_wake,
     .tick = pool_tick,
     .decay = pool_decay,
     .decayable_bytes = pool_decayable_bytes,

@@ -13,6 +13,7 @@
  *   borrowing.c       choosing them for a stream, which takes from the shared arena what it lacks
  *   auto_limit.c      refusing to grow when the system is nearly full
  *   decay.c           giving back what has been idle for long
+ *   sleep.c           giving back all the memory, while the blocks keep their addresses
  *   free_parts.c      giving back the free parts of pages that are in use
  *   address_ranges.c  adding and removing the ranges that spans are cut from
  *   segments.c        the same for a backend without virtual memory
@@ -148,7 +149,7 @@ static inline void pool_note_change(struct pool *pool, struct range *range, uint
 }
 
 static inline size_t pool_reserved_bytes(const struct pool *pool) {
-    return pool->pages.resident << pool->page_shift;
+    return (pool->pages.resident - pool->pages.sleeping) << pool->page_shift;
 }
 
 /* The reserved bytes that are not live, as far as the threads have reported. */
@@ -242,11 +243,17 @@ vmmem_status pool_claim_part(struct pool *pool, struct request *request, struct 
  * request chooses it. Returns whether there was one. */
 bool pool_exclude_lost_page(struct pool *pool, struct span *hole, struct window window);
 
-/* The next five are the steps of placing, for resizing.c and growable.c. */
+/* The next seven are the steps of placing, for resizing.c, growable.c and sleep.c. */
 
 /* Whether the limits allow `more` placed bytes. If not, the request says which refused. A limit on
  * pages is applied later, when they are claimed. */
 bool pool_admits(struct pool *pool, struct request *request, size_t more);
+
+/* The most pages that the pool could have now, given its limit and the backend's room. */
+size_t pool_most_pages(const struct pool *pool);
+
+/* The pages in each bundle of a block of `size` bytes. */
+size_t pool_bundle_pages(const struct pool *pool, size_t size, size_t most_pages);
 
 /* What the default allocator would do about a block at [start, start + size). */
 struct expectation pool_expectation(struct range *range, uintptr_t start, size_t size, bool huge);
@@ -330,6 +337,15 @@ static inline void pool_forget_headroom(struct pool *pool) {
 void pool_tick(struct layer *layer);
 bool pool_decay(struct layer *layer);
 size_t pool_decayable_bytes(struct layer *layer);
+
+/* ---- sleep.c: operations of the layer ---- */
+
+vmmem_status pool_sleep(struct layer *layer, bool keep);
+vmmem_status pool_wake(struct layer *layer, struct request *request);
+
+static inline bool pool_is_asleep(const struct pool *pool) {
+    return unlikely(load_relaxed(&pool->layer.allocator->asleep));
+}
 
 /* ---- free_parts.c ---- */
 

@@ -1,6 +1,7 @@
 #include "ranges/pages.h"
 
 #include "ranges/idle_runs.h"
+#include "ranges/sleeping_pages.h"
 #include "ranges/system_pages.h"
 #include "support/error.h"
 #include "support/zero_bytes.h"
@@ -43,9 +44,21 @@ static enum paging_result backend_discard(struct page_store *store, struct windo
                                            window_pages(run), &run.range->tags[run.first]);
 }
 
+/* A device's sleeping pages have been discarded already. The host's are still mapped. */
+static NOINLINE enum paging_result discard_sleeping(struct page_store *store, struct window run) {
+    enum paging_result result = store->backend->properties.has_system_pages
+                                    ? backend_discard(store, run)
+                                : pages_put_to_sleep(store, run) ? PAGING_DONE
+                                                                 : PAGING_REFUSED;
+    if (result != PAGING_REFUSED)
+        pages_forget_sleep(store, run);
+    return result;
+}
+
 static bool discard_resident(struct page_store *store, struct window run) {
     ASSERT(all_in_state(run, PAGE_RESIDENT));
-    enum paging_result result = backend_discard(store, run);
+    enum paging_result result =
+        unlikely(store->sleeping) ? discard_sleeping(store, run) : backend_discard(store, run);
     if (result == PAGING_REFUSED)
         return false;
     set_state(run, result == PAGING_DONE ? PAGE_ABSENT : PAGE_LOST);
@@ -320,8 +333,10 @@ void pages_resume_after_fork(struct page_store *store) {
             continue;
         /* These pages are still marked to be wiped by a fork. A block placed on them would read
          * as zeros in the next child, so they are never used again. */
-        if (!discard_resident(store, run))
+        if (!discard_resident(store, run)) {
+            pages_forget_sleep(store, run);
             store->resident -= window_pages(run);
+        }
         cut_run(store->shared_idle, head, run);
         set_state(run, PAGE_LOST);
     }

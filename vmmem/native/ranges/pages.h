@@ -18,6 +18,7 @@ struct page_store {
     struct idle_list *shared_idle;
     size_t resident, idle, peak_resident;
     size_t withheld; /* would be idle, but a graph may use them */
+    size_t sleeping; /* count as resident, but have no memory */
     uint64_t commits, moves;
     tick_count now;
     struct promotions promotions;

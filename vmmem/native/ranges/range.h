@@ -68,6 +68,7 @@ struct page {
     bool known_zero; /* meaningful only to the caller of the claim that set it */
     _Atomic uint8_t backing;
     uint8_t reviews;
+    bool asleep; /* see sleeping_pages.h */
     uint16_t reuses_until_review;
     /* On a run's first page: when the run became idle. On a page in use: when a span or a slot on
      * it was last placed or freed, or 0 if its free parts have been released since. */
@@ -92,6 +93,8 @@ struct range {
     struct span *first, *last;
     struct arena *grower; /* the stream's arena that is growing into the last hole, or NULL */
     struct chunk segment; /* the range's memory, if the backend has no paging */
+    void *saved;          /* while the pool sleeps, a copy of the first `saved_bytes`; or NULL */
+    size_t saved_bytes;
     struct deferred_call disposal;
     page_tag *tags;
     struct page pages[];
@@ -169,6 +172,11 @@ static inline uintptr_t used_end(const struct span *span) {
 
 static inline struct window pages_in_use(const struct span *span) {
     return pages_touched(span->range, span_start(span), used_end(span));
+}
+
+/* The pages of a range that may be resident. */
+static inline struct window reached_pages(struct range *range) {
+    return (struct window){range, 0, range->pages_reached};
 }
 
 /* Advances `*run`, which starts empty at the window's start, to the next pages in `state`. */

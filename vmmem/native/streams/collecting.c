@@ -125,11 +125,10 @@ static vmmem_status ask_if_framework_is_idle(struct stream_layer *self,
 
 /* ---- The whole device ---- */
 
-static vmmem_status wait_for_device(struct stream_layer *self, int device_id) {
+static vmmem_status wait_for_device(struct stream_layer *self, int device_id, bool *waited) {
     moment now = self->now;
-    bool waited;
-    TRY(ask_backend(self, wait_for_device, device_id, &waited));
-    if (!waited)
+    TRY(ask_backend(self, wait_for_device, device_id, waited));
+    if (!*waited)
         return VMMEM_OK;
     for_each_state(state, self) {
         if (state->stream.device == device_id)
@@ -153,9 +152,27 @@ static bool needs_device_wait(const struct stream_layer *self, const struct stre
 vmmem_status wait_for_released_graphs(struct stream_layer *self) {
     if (!graph_memories_need_device_wait(self))
         return VMMEM_OK;
-    TRY(wait_for_device(self, self->layer.allocator->device.id));
+    bool waited;
+    TRY(wait_for_device(self, self->layer.allocator->device.id, &waited));
     graph_memories_collect(self);
     return VMMEM_OK;
+}
+
+static vmmem_status insist_on_waiting(struct stream_layer *self, int device_id) {
+    bool waited;
+    TRY(wait_for_device(self, device_id, &waited));
+    return waited ? VMMEM_OK
+                  : fail(VMMEM_DEVICE_ERROR, "cannot wait for cuda:%d during a stream capture",
+                         device_id);
+}
+
+vmmem_status wait_for_all_work(struct stream_layer *self) {
+    int own = self->layer.allocator->device.id;
+    vmmem_status status = insist_on_waiting(self, own);
+    for (struct stream_state *state = NULL; (state = next_stream(self, state));)
+        if (status == VMMEM_OK && state->stream.device != own)
+            status = insist_on_waiting(self, state->stream.device);
+    return status;
 }
 
 /* ---- Collecting ---- */
@@ -167,9 +184,10 @@ vmmem_status collect(struct stream_layer *self, enum collection collection) {
      * waiting, though: the failure may be the user's Ctrl-C. */
     vmmem_status result = wait ? wait_for_released_graphs(self) : VMMEM_OK;
     for (struct stream_state *state = NULL; (state = next_stream(self, state));) {
+        bool waited;
         wait &= result == VMMEM_OK;
         vmmem_status status = wait && needs_device_wait(self, state)
-                                  ? wait_for_device(self, state->stream.device)
+                                  ? wait_for_device(self, state->stream.device, &waited)
                                   : VMMEM_OK;
         if (status == VMMEM_OK)
             status = learn_progress(self, state, goal_of(state, settle), wait);

@@ -234,6 +234,13 @@ static void *streams_resize(struct layer *layer, void *ptr, size_t nbytes) {
     return NULL;
 }
 
+/* A graph may be launched on any stream, so only a wait for the whole device is enough. */
+static vmmem_status streams_sleep(struct layer *layer, bool keep) {
+    TRY(wait_for_all_work(as_stream_layer(layer)));
+    TRY(collect(as_stream_layer(layer), COLLECT_ALL));
+    return layer_call(layer->inner, sleep, keep);
+}
+
 static size_t streams_decayable_bytes(struct layer *layer) {
     return layer->stats.pending_bytes + layer_call(layer->inner, decayable_bytes);
 }
@@ -342,6 +349,7 @@ const struct layer_ops stream_layer = {
     .free_takes_hold = true,
     .resize = streams_resize,
     .set_size = streams_set_size,
+    .sleep = streams_sleep,
     .decayable_bytes = streams_decayable_bytes,
     .find = streams_find,
     .visit = streams_visit,

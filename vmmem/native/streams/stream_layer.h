@@ -239,6 +239,9 @@ vmmem_status collect_some(struct stream_layer *self, struct stream_state *reques
 vmmem_status collect_stream(struct stream_layer *self, struct stream_state *state,
                             const struct stream *stream);
 
+/* Waits for all the work on the allocator's device, and on any other that has a stream here. */
+vmmem_status wait_for_all_work(struct stream_layer *self);
+
 /* Waits for the whole device, if released graph memory needs that. */
 vmmem_status wait_for_released_graphs(struct stream_layer *self);
 
