@@ -29,6 +29,9 @@ defaults: _Table = {}
 # One table for each use_allocator block of this thread or task, the latest first.
 overrides: ContextVar[tuple[_Table, ...]] = ContextVar("vmmem.overrides", default=())
 
+# A table has this key while its block is a budget, which serves host libraries too.
+BUDGET_KEY = object()
+
 # The manager's own allocators last as long as the process, so their objects may as well.
 _permanent: set[Allocator] = set()
 
@@ -130,8 +133,9 @@ def use_allocator(allocator: Allocator, *, hosts: bool = False) -> Iterator[Allo
     any order, as those in generators do; the latest one that is still open decides. A task that is
     created inside a block keeps the allocator, as it keeps any context variable.
 
-    With ``hosts``, the CPU tensors of NumPy, PyTorch, ONNX Runtime and TVM come from it too, until
-    the block ends: see :ref:`budgets`. Without it, they go on coming from where they did.
+    With ``hosts``, other libraries' tensors on that device come from it too, until the block ends:
+    those of NumPy, PyTorch, ONNX Runtime and TVM on the CPU, and those of PyTorch and a hooked CuPy
+    on CUDA. See :ref:`budgets`. Without it, they go on coming from where they did.
     """
     table = _table_for(as_allocator(allocator))
     if not isinstance(hosts, bool):
@@ -188,6 +192,14 @@ def override_for(device: Device) -> Allocator | None:
     """The allocator of the latest use_allocator block for a device that is open here."""
     for table in overrides.get():
         if (chosen := table.get(device)) is not None:
+            return chosen
+    return None
+
+
+def budget_for(device: Device) -> Allocator | None:
+    """The same among the blocks with ``hosts``."""
+    for table in overrides.get():
+        if BUDGET_KEY in table and (chosen := table.get(device)) is not None:
             return chosen
     return None
 

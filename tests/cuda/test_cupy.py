@@ -94,6 +94,17 @@ def test_a_hook_on_the_default_follows_it_and_nests(cupy, gpu_pool, manager):
 
 
 @pytest.mark.sim
+def test_a_budget_comes_before_the_hook(cupy, gpu_pool):
+    budget = vmmem.PooledAllocator("cuda:0")
+    with vmmem.integrations.cupy.install(gpu_pool):
+        with vmmem.use_allocator(budget, hosts=True), vmmem.use_allocator(gpu_pool):
+            inside = cupy.cuda.alloc(1)
+        with vmmem.use_allocator(budget):
+            outside = cupy.cuda.alloc(1)
+    assert (budget.owns(inside.ptr), gpu_pool.owns(outside.ptr)) == (True, True)
+
+
+@pytest.mark.sim
 def test_only_devices_in_use_are_opened():
     run_python("""
         import cupy, pytest, simulator

@@ -252,9 +252,21 @@ def test_a_budget_may_take_its_memory_from_another_allocator(allocator):
 def test_bad_arguments_leave_no_budget(pool):
     with pytest.raises(TypeError, match="hosts must be True or False"):
         vmmem.use_allocator(pool, hosts="numpy").__enter__()
-    with pytest.raises(ValueError, match="needs an allocator of the CPU"):
-        budget(vmmem.PooledAllocator("cuda")).__enter__()
+    with pytest.raises(ValueError, match="needs an allocator of the CPU or of a CUDA device"):
+        budget(vmmem.PooledAllocator("pinned")).__enter__()
     assert vmmem.empty(1).storage.allocator is not pool
+
+
+@pytest.mark.sim
+def test_a_budget_of_a_device_leaves_cpu_tensors_alone(model, pool):
+    on_device = vmmem.PooledAllocator("cuda:0")
+    with budget(on_device):
+        assert handler_name() == "default_allocator"
+        model(X)
+    with budget(pool), budget(on_device):
+        assert owner(model(X), [pool])
+        assert on_device.stats().allocs == 0
+        assert vmmem.empty(1, device="cuda:0").storage.allocator is on_device
 
 
 def test_a_library_that_cannot_follow_is_reported(tmp_path):

@@ -10,6 +10,7 @@ from fresh_process import COMPUTES_VALUES, in_fresh_process
 from torch_cases import (
     MIB,
     allow,
+    capture_copies,
     check_accounts,
     empty,
     filled,
@@ -22,18 +23,6 @@ from torch_cases import (
 )
 
 import vmmem
-
-
-def capture_copies(source, **options):
-    """A graph that copies `source` through temporaries, its result, and a temporary's span."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        first = source.clone()
-        second, temporary = first.clone(), span(first)
-        del first
-        result = second.clone()
-        del second
-    return graph, result, temporary
 
 
 def replays_correctly(nbytes, **options):

@@ -13,30 +13,12 @@ from torch_cases import (
     filled,
     install,
     keep_busy,
+    read_late_on,
     values,
     with_both_allocators,
 )
 
 import vmmem
-
-
-def read_late_on(stream, make_tensor):
-    """Queues a copy of a tensor of ones on `stream`, drops the tensor, and tries to overwrite it.
-    Returns what the copy read."""
-    tensor = make_tensor()
-    device, result = tensor.device, filled(tensor.nbytes, 0, stream.device)
-    with torch.cuda.stream(stream):
-        keep_busy()
-        witness.ok(
-            witness.driver.cuMemcpyAsync(
-                result.data_ptr(), tensor.data_ptr(), tensor.nbytes, stream.cuda_stream
-            )
-        )
-    tensor.record_stream(stream)
-    del tensor
-    _others = [filled(result.nbytes, 2, device) for _ in range(3)]
-    stream.synchronize()
-    return values(result)
 
 
 @pytest.mark.parametrize("nbytes", [100, 4 * MIB])

@@ -6,6 +6,7 @@ On the simulated driver kernels do nothing, so these tests move their data with 
 import functools
 
 import torch
+import witness
 from fresh_process import call
 
 import vmmem
@@ -17,6 +18,23 @@ def install(allocator=None):
     hook = vmmem.integrations.torch.install(allocator, device="cuda")
     assert torch.cuda.get_allocator_backend() == "vmmem"
     return hook
+
+
+def budget(allocator):
+    return vmmem.use_allocator(allocator, hosts=True)
+
+
+def new_pools(count, **settings):
+    return [vmmem.PooledAllocator("cuda:0", **settings) for _ in range(count)]
+
+
+def owner(tensor, allocators):
+    return next((each for each in allocators if each.owns(tensor.data_ptr())), None)
+
+
+def device_bytes_in_use():
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
 
 def hooked():
@@ -74,6 +92,37 @@ def overlap(first, second):
 
 def span(tensor):
     return tensor.data_ptr(), tensor.nbytes
+
+
+def read_late_on(stream, make_tensor):
+    """Queues a copy of a tensor of ones on `stream`, drops the tensor, and tries to overwrite it.
+    Returns what the copy read."""
+    tensor = make_tensor()
+    device, result = tensor.device, filled(tensor.nbytes, 0, stream.device)
+    with torch.cuda.stream(stream):
+        keep_busy()
+        witness.ok(
+            witness.driver.cuMemcpyAsync(
+                result.data_ptr(), tensor.data_ptr(), tensor.nbytes, stream.cuda_stream
+            )
+        )
+    tensor.record_stream(stream)
+    del tensor
+    _others = [filled(result.nbytes, 2, device) for _ in range(3)]
+    stream.synchronize()
+    return values(result)
+
+
+def capture_copies(source, **options):
+    """A graph that copies `source` through temporaries, its result, and a temporary's span."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        first = source.clone()
+        second, temporary = first.clone(), span(first)
+        del first
+        result = second.clone()
+        del second
+    return graph, result, temporary
 
 
 def live_blocks(segments):

@@ -25,7 +25,6 @@ def native_hooks() -> ctypes.PyDLL:
     library = ctypes.PyDLL(HOOKS_LIBRARY)
     pointer, capsule, reason = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     prototypes: dict[str, tuple[Any, ...]] = {
-        "budgets_any_open": (ctypes.c_bool,),
         "budgets_configure": (None, ctypes.py_object, ctypes.py_object, ctypes.c_size_t),
         "budgets_open": (capsule, pointer),
         "budgets_reread": (None,),

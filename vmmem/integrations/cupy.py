@@ -8,7 +8,7 @@ from vmmem.allocators import Allocator
 from vmmem.devices import CUDA, PINNED, Device, DeviceLike
 from vmmem.errors import DeviceError, InvalidValueError, OutOfMemoryError
 from vmmem.integrations import _hooks
-from vmmem.manager import default_for
+from vmmem.manager import budget_for, default_for
 from vmmem.native import _ext
 from vmmem.native.binding import TRANSIENT_STREAM
 from vmmem.storage.storage import Storage
@@ -24,6 +24,8 @@ _own_device_allocator: list[Any] = []
 
 
 def _allocator_for(device: Device, source: _hooks.Source) -> Allocator:
+    if budget := budget_for(device):
+        return budget
     if isinstance(source, Allocator) and source.device == device:
         return source
     return default_for(device)

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import warnings
+import weakref
 from typing import Any, NoReturn
 
 from vmmem.allocators import Allocator
 from vmmem.devices import CPU, CUDA, DeviceLike
 from vmmem.errors import HookError, InvalidValueError
 from vmmem.integrations import _hooks
-from vmmem.integrations.torch._shim import full_allocator, require_supported, shim, torch
+from vmmem.integrations.torch._shim import (
+    full_allocator,
+    full_allocator_without_gil,
+    require_supported,
+    shim,
+    torch,
+)
 from vmmem.manager import choose_allocator
 from vmmem.native.binding import lib
 
@@ -117,6 +124,35 @@ def _install_on_cuda(chosen: Allocator | _hooks.DefaultOf) -> _hooks.Hook:
     hook = _hooks.Hook(chosen, _refuse_to_uninstall)
     _cuda_hooks.append(hook)
     return hook
+
+
+def _require_full_allocator() -> None:
+    """Nothing less can follow a budget. PyTorch's own allocator keeps a MemPool's freed blocks, and
+    would hand them out while their pool sleeps. Nor does a MemPool follow an asyncio task."""
+    if torch.cuda.get_allocator_backend() == "vmmem":
+        return
+    if _basic_hook:
+        raise HookError("the basic hook is installed, and only the full one can follow budgets")
+    if torch.cuda.is_initialized() or not _install_full_allocator(None):
+        raise HookError(
+            "PyTorch has already used CUDA, and so keeps an allocator that cannot follow budgets. "
+            'Call vmmem.integrations.torch.install(device="cuda") before its first use of CUDA'
+        )
+
+
+_followed_on_cuda: weakref.WeakSet[Allocator] = weakref.WeakSet()
+
+
+def follow_cuda_budget(allocator: Allocator) -> None:
+    if not torch.version.cuda:  # such a build has no tensor that could miss the budget
+        return
+    require_supported()
+    _require_full_allocator()
+    if allocator not in _followed_on_cuda:  # it does no harm if two threads get past this
+        library, hooks = full_allocator_without_gil(), _hooks.native_hooks()
+        kept = library.vmmem_torch_budget_keep(allocator.handle, hooks.vmmem_hooks_ref_cuda_budget)
+        weakref.finalize(allocator, library.vmmem_torch_budget_drop, kept).atexit = False
+        _followed_on_cuda.add(allocator)
 
 
 def install(allocator: Allocator | None = None, *, device: DeviceLike | None = None) -> _hooks.Hook:

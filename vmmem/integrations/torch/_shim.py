@@ -157,3 +157,14 @@ def full_allocator() -> ctypes.CDLL:
     library.vmmem_torch_allocator_install.argtypes = [ctypes.c_void_p]
     library.vmmem_torch_allocator_install.restype = ctypes.c_bool
     return library
+
+
+@functools.cache
+def full_allocator_without_gil() -> ctypes.CDLL:
+    """For its calls that may wait for the device, and so for a host function that needs the GIL."""
+    library = ctypes.CDLL(full_allocator()._name)
+    library.vmmem_torch_budget_keep.argtypes = [ctypes.c_void_p] * 2
+    library.vmmem_torch_budget_keep.restype = ctypes.c_void_p
+    library.vmmem_torch_budget_drop.argtypes = [ctypes.c_void_p]
+    library.vmmem_torch_budget_drop.restype = None
+    return library

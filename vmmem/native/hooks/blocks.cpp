@@ -63,7 +63,7 @@ vmmem_allocator *take_owner(void *ptr) {
 } // namespace
 
 vmmem_status vmmem_hooks_alloc(vmmem_allocator *usual, size_t nbytes, unsigned flags, void **ptr) {
-    std::shared_ptr<Budget> budget = budget_in_force();
+    std::shared_ptr<Budget> budget = budget_in_force({VMMEM_CPU, 0});
     vmmem_allocator *allocator = budget ? budget->allocator : usual;
     if (!allocator)
         return VMMEM_NOT_FOUND;
@@ -91,4 +91,4 @@ vmmem_status vmmem_hooks_realloc(void *ptr, size_t nbytes, void **resized) {
     return status;
 }
 
-bool vmmem_hooks_have_budget(void) { return budget_in_force() != nullptr; }
+bool vmmem_hooks_have_budget(void) { return budget_in_force({VMMEM_CPU, 0}) != nullptr; }

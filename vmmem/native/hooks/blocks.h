@@ -14,7 +14,7 @@ EXPORT vmmem_status vmmem_hooks_alloc(vmmem_allocator *usual, size_t nbytes, uns
 EXPORT vmmem_status vmmem_hooks_free(void *ptr);
 EXPORT vmmem_status vmmem_hooks_realloc(void *ptr, size_t nbytes, void **resized);
 
-/* Whether the process has ever had a budget, or a block whose owner its address does not tell.
+/* Whether the process has ever had a CPU budget, or a block whose owner its address does not tell.
  * Until then, a hook on the manager's CPU pool may call that pool directly. */
 extern bool hooks_need_the_route;
 
@@ -26,5 +26,5 @@ static inline void hooks_require_the_route(void) {
     __atomic_store_n(&hooks_need_the_route, true, __ATOMIC_RELAXED);
 }
 
-/* Whether the caller has a budget. Another thread may end it at any moment. */
+/* Whether the caller has a CPU budget. Another thread may end it at any moment. */
 EXPORT bool vmmem_hooks_have_budget(void);

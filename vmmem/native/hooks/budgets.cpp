@@ -16,7 +16,7 @@
 #include "hooks/blocks.h"
 #include "support/assert.h"
 
-std::atomic<size_t> open_budgets;
+std::atomic<size_t> open_cpu_budgets, open_cuda_budgets;
 
 namespace {
 
@@ -47,7 +47,7 @@ std::shared_ptr<Budget> *budget_in(PyObject *capsule) {
 void end_budget(PyObject *capsule) {
     std::shared_ptr<Budget> *budget = budget_in(capsule);
     (*budget)->ended = true;
-    open_budgets--;
+    open_budgets_like((*budget)->device)--;
     delete budget;
 }
 
@@ -77,7 +77,7 @@ void read_context(ContextCopy &copy) {
 
 } // namespace
 
-std::shared_ptr<Budget> find_budget() {
+std::shared_ptr<Budget> find_budget(vmmem_device device) {
     // A library's own worker threads have no state. At exit, Python frees those of daemon threads.
     PyThreadState *state = Py_IsInitialized() ? PyGILState_GetThisThreadState() : nullptr;
     if (!state)
@@ -91,10 +91,19 @@ std::shared_ptr<Budget> find_budget() {
     }
     for (const std::weak_ptr<Budget> &entry : copy.budgets) {
         std::shared_ptr<Budget> budget = entry.lock();
-        if (budget && !budget->ended)
+        if (budget && !budget->ended && budget->device.type == device.type &&
+            budget->device.id == device.id)
             return budget;
     }
     return nullptr;
+}
+
+vmmem_allocator *vmmem_hooks_ref_cuda_budget(int device_id) {
+    std::shared_ptr<Budget> budget = budget_in_force({VMMEM_CUDA, device_id});
+    if (!budget)
+        return nullptr;
+    vmmem_allocator_ref(budget->allocator);
+    return budget->allocator;
 }
 
 // `get` returns the tables of the open blocks, in which a budget is under `key`. `offset` is that
@@ -109,20 +118,20 @@ EXPORT void vmmem_budgets_configure(PyObject *get, PyObject *key, size_t offset)
 
 // A capsule for the table of a block that the caller is entering. The budget ends with it.
 EXPORT PyObject *vmmem_budgets_open(vmmem_allocator *allocator) try {
-    ASSERT(get_tables && vmmem_allocator_get_device(allocator).type == VMMEM_CPU);
+    vmmem_device device = vmmem_allocator_get_device(allocator);
+    ASSERT(get_tables && (device.type == VMMEM_CPU || device.type == VMMEM_CUDA));
     auto budget = std::make_unique<std::shared_ptr<Budget>>(std::make_shared<Budget>(allocator));
     PyObject *capsule = PyCapsule_New(budget.get(), CAPSULE_NAME, end_budget);
     if (capsule) {
         budget.release();
-        hooks_require_the_route();
-        open_budgets++;
+        if (device.type == VMMEM_CPU)
+            hooks_require_the_route();
+        open_budgets_like(device)++;
     }
     return capsule;
 } catch (const std::bad_alloc &) {
     return PyErr_NoMemory();
 }
-
-EXPORT bool vmmem_budgets_any_open(void) { return open_budgets; }
 
 // Call this once the capsule is in its table. Setting a variable is no change of context.
 EXPORT void vmmem_budgets_reread(void) { read_context(this_threads_copy); }

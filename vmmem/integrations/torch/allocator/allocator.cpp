@@ -23,10 +23,13 @@ class Allocator final : public VersionedMethods {
     // ---- Blocks ----
 
     c10::DataPtr allocate(size_t nbytes) override {
-        if (C10_UNLIKELY(!caching_))
-            return own_allocator->allocate(nbytes);
         Device &device = current_device();
-        void *ptr = allocate_block(device, nbytes, current_stream(device));
+        Budget budget = budget_in_force(device.index);
+        if (C10_UNLIKELY(budget) && is_asking_for_workspace(__builtin_return_address(0)))
+            budget = nullptr;
+        if (C10_UNLIKELY(!caching_) && !budget)
+            return own_allocator->allocate(nbytes);
+        void *ptr = allocate_block(device, nbytes, current_stream(device), std::move(budget));
         return {ptr, ptr, free_block, device.place()};
     }
 
@@ -36,13 +39,14 @@ class Allocator final : public VersionedMethods {
 
     // Nothing is known of a bare handle, unless it is that of the current or the default stream.
     void *raw_alloc_with_stream(size_t nbytes, cudaStream_t handle) override {
-        if (!caching_)
-            return own_allocator->raw_alloc_with_stream(nbytes, handle);
         Device &device = current_device();
+        Budget budget = budget_in_force(device.index);
+        if (!caching_ && !budget)
+            return own_allocator->raw_alloc_with_stream(nbytes, handle);
         Stream stream = current_stream(device);
         if (stream.handle != handle)
             stream = {handle, handle ? VMMEM_TRANSIENT_STREAM : VMMEM_FRAMEWORK_STREAM};
-        return allocate_block(device, nbytes, stream);
+        return allocate_block(device, nbytes, stream, std::move(budget));
     }
 
     c10::DeleterFnPtr raw_deleter() const override { return free_block; }
@@ -62,8 +66,8 @@ class Allocator final : public VersionedMethods {
         return ptr;
     }
 
-    // With caching off, PyTorch's own allocator calls cudaMalloc for each tensor, for memory
-    // checkers.
+    // With caching off, PyTorch's own allocator calls cudaMalloc for each tensor outside a
+    // budget, for memory checkers.
     void enable(bool value) override {
         own_allocator->enable(value);
         caching_ = value && !caching_is_forbidden();
@@ -116,8 +120,8 @@ class Allocator final : public VersionedMethods {
     void resetPeakStats(DeviceIndex index) override {
         Device &device = device_at(index);
         update_statistics(device);
-        if (device.allocator)
-            vmmem_allocator_reset_peaks(device.allocator);
+        for (const auto &allocator : allocators_of(device))
+            vmmem_allocator_reset_peaks(allocator.get());
         update_statistics(device);
         std::lock_guard locked(device.lock);
         device.statistics.reset_peaks();
@@ -181,7 +185,7 @@ class Allocator final : public VersionedMethods {
 
     void setNoSplit(DeviceIndex device, MempoolId_t id) override {
         own_allocator->setNoSplit(device, id);
-        device_at(device).pools.find(id)->delegated = true;
+        device_at(device).pools.find(id)->delegate_entirely();
     }
 
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,

@@ -1,7 +1,7 @@
 // What is remembered about a live block, beyond what vmmem knows.
 #pragma once
 
-#include "pytorch.h"
+#include "budgets.h"
 
 namespace vmmem_torch {
 
@@ -23,6 +23,7 @@ struct Block {
     MempoolId_t pool = NO_POOL;
     bool delegated = false; // PyTorch's own allocator made it, and reports it to its tools
     Context context = nullptr;
+    Budget budget = nullptr; // none if it is from the device's usual allocator
 
     // PyTorch rounds every size in this way, and its statistics show that.
     size_t size() const { return (requested + CUDA_ALIGNMENT - 1) & ~(CUDA_ALIGNMENT - 1); }

@@ -58,7 +58,7 @@ bool free_if_on(Device &device, void *ptr) {
     if (block->delegated)
         own_deleter(ptr);
     else
-        vmmem_free(device.allocator, ptr);
+        vmmem_free(allocator_of(device, *block), ptr);
     return true;
 }
 
@@ -72,29 +72,33 @@ C10_NOINLINE void *try_delegating(Device &device, const Block &block, std::strin
     }
 }
 
-// A tensor from DLPack may be an array of vmmem's.
+// A tensor from DLPack may be an array of vmmem's. Its block keeps the result alive.
 vmmem_allocator *owner_of_foreign(const c10::DataPtr &data) {
     if (!data.device().is_cuda())
         return nullptr;
-    Device &device = device_at(data.device().index());
-    return device.allocator && vmmem_allocator_owns(device.allocator, data.get())
-               ? device.allocator.load()
-               : nullptr;
+    return owner_among(allocators_of(device_at(data.device().index())), data.get());
 }
 
 } // namespace
 
-void *try_allocate(Device &device, const PrivatePool *pool, Block &block, std::string &reason) {
+void assign_budget(Device &device, const PrivatePool *pool, Block &block, Budget budget) {
+    vmmem_allocator *usual = open(device);
+    if (C10_UNLIKELY(budget) && budget.get() != usual && (!pool || pool->follows_budgets))
+        block.budget = std::move(budget);
+}
+
+void *try_allocate(Device &device, PrivatePool *pool, Block &block, std::string &reason) {
     block.pool = pool ? pool->id : NO_POOL;
-    block.delegated = pool && pool->delegated;
+    block.delegated = pool && pool->delegated && !block.budget;
     if (block.delegated)
         return try_delegating(device, block, reason);
     auto [stream, flags] = block.stream;
     void *ptr;
     vmmem_status status =
-        pool ? vmmem_graph_memory_alloc(pool->memory, block.size(), CUDA_ALIGNMENT, flags, stream,
-                                        &ptr)
-             : vmmem_alloc(open(device), block.size(), CUDA_ALIGNMENT, flags, stream, &ptr);
+        pool ? vmmem_graph_memory_alloc(device.pools.memory_of(*pool, block.budget), block.size(),
+                                        CUDA_ALIGNMENT, flags, stream, &ptr)
+             : vmmem_alloc(allocator_of(device, block), block.size(), CUDA_ALIGNMENT, flags, stream,
+                           &ptr);
     if (C10_LIKELY(status == VMMEM_OK))
         return ptr;
     if (status != VMMEM_OUT_OF_MEMORY)
@@ -103,7 +107,7 @@ void *try_allocate(Device &device, const PrivatePool *pool, Block &block, std::s
     return nullptr;
 }
 
-void *allocate_block(Device &device, size_t nbytes, Stream stream) {
+void *allocate_block(Device &device, size_t nbytes, Stream stream, Budget budget) {
     if (!nbytes)
         return nullptr;
     TORCH_CHECK_WITH(OutOfMemoryError, nbytes < size_t(1) << 60,
@@ -111,6 +115,7 @@ void *allocate_block(Device &device, size_t nbytes, Stream stream) {
     Block block = {nbytes, stream};
     block.context = device.history.gather(RecordContext::STATE);
     PrivatePools::Pool pool = device.pools.routed(stream.handle);
+    assign_budget(device, pool.get(), block, std::move(budget));
     std::string reason;
     void *ptr = try_allocate(device, pool.get(), block, reason);
     if (C10_UNLIKELY(!ptr))
@@ -199,7 +204,8 @@ void record_stream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) {
         c10::DataPtr lent(ptr, nullptr, own_deleter, data.device()); // no context, so no free
         return own_allocator->recordStream(lent, stream);
     }
-    vmmem_allocator *owner = found ? found->first->allocator.load() : owner_of_foreign(data);
+    vmmem_allocator *owner =
+        found ? allocator_of(*found->first, found->second) : owner_of_foreign(data);
     if (!owner)
         return;
     auto [handle, flags] = Stream::of(stream);

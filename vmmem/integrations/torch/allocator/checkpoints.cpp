@@ -20,8 +20,9 @@ std::vector<PlacedBlock> blocks_of(Device &device, MempoolId_t pool) {
     return blocks;
 }
 
-void allocate_again(const PrivatePool &pool, void *ptr, const Block &block) {
-    throw_unless_ok(vmmem_graph_memory_alloc_at(pool.memory, ptr, block.size(), block.stream.flags,
+void allocate_again(Device &device, PrivatePool &pool, void *ptr, const Block &block) {
+    vmmem_graph_memory *memory = device.pools.memory_of(pool, block.budget);
+    throw_unless_ok(vmmem_graph_memory_alloc_at(memory, ptr, block.size(), block.stream.flags,
                                                 block.stream.handle));
 }
 
@@ -51,12 +52,12 @@ CheckpointDelta restore_checkpoint(Device &device, const std::shared_ptr<Allocat
     CheckpointDelta delta;
     for (auto &[ptr, block] : blocks_of(device, pool->id)) {
         if (remove_block(device, ptr) && !block.delegated)
-            throw_unless_ok(vmmem_free(device.allocator, ptr));
+            throw_unless_ok(vmmem_free(allocator_of(device, block), ptr));
         delta.ptrs_freed.push_back(ptr);
     }
     for (auto &[ptr, block] : checkpoint->blocks) {
         if (!block.delegated)
-            allocate_again(*pool, ptr, block);
+            allocate_again(device, *pool, ptr, block);
         add_block(device, ptr, block);
         delta.dataptrs_allocd.emplace_back(ptr, ptr, free_block, device.place());
     }
@@ -82,12 +83,14 @@ void allocate_at(Device &device, void *ptr, size_t nbytes, Stream stream) {
     TORCH_CHECK(pool, "vmmem allocates at a given address only in a private pool, because other "
                       "memory moves once it is freed. Use torch.cuda.use_mem_pool, both for the "
                       "first allocation and for this one");
-    Block block = {nbytes, stream, pool->id, pool->delegated};
+    Block block = {nbytes, stream, pool->id};
+    assign_budget(device, pool.get(), block, budget_in_force(device.index));
+    block.delegated = pool->delegated && !block.budget;
     block.context = device.history.gather(RecordContext::STATE);
     if (block.delegated)
         own_allocator->allocateWithAddress(nbytes, ptr).release_context();
     else
-        allocate_again(*pool, ptr, block);
+        allocate_again(device, *pool, ptr, block);
     add_block(device, ptr, block);
 }
 #endif

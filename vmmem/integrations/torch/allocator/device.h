@@ -12,20 +12,14 @@
 
 namespace vmmem_torch {
 
-// Equal values mean that the allocator has the same reserved addresses.
-struct MappingVersion {
-    uint64_t reserved_bytes = 0, backend_allocs = 0, page_moves = 0;
-
-    static MappingVersion of(const vmmem_stats &stats) {
-        return {stats.reserved_bytes, stats.backend_allocs, stats.page_moves};
-    }
-    bool operator==(const MappingVersion &) const = default;
-};
+// Equal values mean that a device's allocators have the same reserved addresses.
+using MappingVersion = std::vector<uint64_t>;
 
 struct Device {
     const DeviceIndex index;
 
-    // NULL until the device is used: opening one takes much of its memory. Holds a reference.
+    // The usual allocator, which serves outside budgets. It is NULL until the device is used,
+    // because opening one takes much of its memory. Holds a reference.
     std::atomic<vmmem_allocator *> allocator = nullptr;
 
     PrivatePools pools;
@@ -59,12 +53,27 @@ void create_devices(int count);
 Device &device_at(DeviceIndex index);
 vmmem_allocator *open(Device &device);
 
+// The usual allocator and every living budget, each once. There are none until the device is open.
+using Allocators = std::vector<std::shared_ptr<vmmem_allocator>>;
+Allocators allocators_of(Device &device);
+
+// The one that has a live block around `ptr`, or NULL.
+vmmem_allocator *owner_among(const Allocators &allocators, const void *ptr);
+
+// The device must be open.
+inline vmmem_allocator *allocator_of(const Device &device, const Block &block) {
+    return block.budget ? block.budget.get() : device.allocator.load();
+}
+
 // ---- blocks.cpp ----
 
-void *allocate_block(Device &device, size_t nbytes, Stream stream);
+void *allocate_block(Device &device, size_t nbytes, Stream stream, Budget budget);
 
-// One attempt, from the pool that `block` names. Returns NULL and a reason if memory has run out.
-void *try_allocate(Device &device, const PrivatePool *pool, Block &block, std::string &reason);
+// Gives a block the caller's budget, unless something else must serve it. It opens the device.
+void assign_budget(Device &device, const PrivatePool *pool, Block &block, Budget budget);
+
+// One attempt, from `pool` if there is one. Returns NULL and a reason if memory has run out.
+void *try_allocate(Device &device, PrivatePool *pool, Block &block, std::string &reason);
 
 // The deleter of every tensor.
 void free_block(void *ptr);
@@ -91,11 +100,11 @@ size_t largest_likely_block(Device &device);
 void empty_cache(MempoolId_t pool);
 
 // After try_allocate has failed: finds memory elsewhere, or throws PyTorch's OutOfMemoryError.
-void *allocate_after_failure(Device &device, const PrivatePool *pool, Block &block,
-                             std::string reason);
+void *allocate_after_failure(Device &device, PrivatePool *pool, Block &block, std::string reason);
 
 // ---- segments.cpp ----
 
+std::vector<vmmem_extent> list_extents(vmmem_allocator *allocator);
 void update_statistics(Device &device);
 void update_history(Device &device, const Block &cause = {});
 void configure_history(const History::Settings &settings, bool clear);

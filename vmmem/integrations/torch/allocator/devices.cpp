@@ -1,4 +1,4 @@
-// The devices, and the allocator of each.
+// The devices, and the allocators of each.
 #include "device.h"
 
 namespace vmmem_torch {
@@ -49,6 +49,24 @@ vmmem_allocator *open(Device &device) {
     apply_memory_fraction(device); // it may have been set already, or come from the environment
     update_history(device);
     return allocator;
+}
+
+Allocators allocators_of(Device &device) {
+    vmmem_allocator *usual = device.allocator;
+    if (!usual)
+        return {};
+    Allocators allocators = {{Budget(), usual}}; // it owns nothing, since the device never ends
+    for (Budget &budget : living_budgets(device.index))
+        if (budget.get() != usual)
+            allocators.push_back(std::move(budget));
+    return allocators;
+}
+
+vmmem_allocator *owner_among(const Allocators &allocators, const void *ptr) {
+    for (const auto &allocator : allocators)
+        if (vmmem_allocator_owns(allocator.get(), ptr))
+            return allocator.get();
+    return nullptr;
 }
 
 } // namespace vmmem_torch

@@ -18,10 +18,21 @@ DeviceMemory memory_of(const Device &device) {
     return memory;
 }
 
-vmmem_stats stats_of(Device &device) {
+vmmem_stats stats_of(vmmem_allocator *allocator) {
     vmmem_stats stats;
-    vmmem_allocator_stats(open(device), &stats);
+    vmmem_allocator_stats(allocator, &stats);
     return stats;
+}
+
+// Returns the bytes given back.
+size_t release_idle_memory(Device &device) {
+    size_t total = 0;
+    for (const auto &allocator : allocators_of(device)) {
+        size_t released;
+        throw_unless_ok(vmmem_allocator_release(allocator.get(), nullptr, &released));
+        total += released;
+    }
+    return total;
 }
 
 // PyTorch holds on to tensors that it has sent to other processes, until it is asked to look
@@ -33,14 +44,12 @@ bool run_free_memory_callbacks() {
     return freed;
 }
 
-// Each of the two allocators has already given up its own idle memory, and cannot reach the
-// other's. Returns whether it is worth trying again.
+// Whichever of vmmem and PyTorch failed has already given up its own idle memory, and cannot reach
+// the other's. Returns whether it is worth trying again.
 bool make_room(Device &device, bool for_delegated) {
     bool hopeful = run_free_memory_callbacks();
     if (for_delegated) {
-        size_t released;
-        throw_unless_ok(vmmem_allocator_release(open(device), nullptr, &released));
-        hopeful |= released > 0;
+        hopeful |= release_idle_memory(device) > 0;
     } else if (device.has_delegated && !device.pools.capturing()) {
         own_allocator->emptyCache();
         hopeful = true;
@@ -61,7 +70,7 @@ bool has_room(const SnapshotInfo &snapshot, const Device &device, const Block &b
 
 // A MemPool with use_on_oom lends what it has idle. A graph memory cannot grow by now, since its
 // pool is full, but a delegated pool could, so it is asked only if it has room.
-void *try_borrowing(Device &device, const PrivatePool &lender, Block &block) {
+void *try_borrowing(Device &device, PrivatePool &lender, Block &block) {
     std::string reason;
     if (!lender.delegated)
         return lender.memory ? try_allocate(device, &lender, block, reason) : nullptr;
@@ -83,7 +92,7 @@ void *try_borrowing(Device &device, const PrivatePool &lender, Block &block) {
                                       const std::string &reason) {
     using c10::CachingAllocator::format_size;
     auto [free, total] = memory_of(device);
-    size_t allowed = std::min(total, vmmem_allocator_get_limit(open(device)));
+    size_t allowed = std::min(total, vmmem_allocator_get_limit(allocator_of(device, block)));
     update_statistics(device);
     std::unique_lock locked(device.lock);
     device.statistics.count_out_of_memory();
@@ -127,7 +136,7 @@ void apply_memory_fraction(Device &device) {
             break;
         if (status != VMMEM_INVALID_ARGUMENT)
             throw_unless_ok(status);
-        limit = std::max<size_t>(limit, stats_of(device).reserved_bytes);
+        limit = std::max<size_t>(limit, stats_of(allocator).reserved_bytes);
     }
     device.applied_limit = limit;
 }
@@ -135,14 +144,14 @@ void apply_memory_fraction(Device &device) {
 // cuDNN's benchmark asks this, and then tries a workspace of up to that size. Like PyTorch's own
 // answer, it is the larger of what could be added and what is idle, and not their sum.
 size_t largest_likely_block(Device &device) {
-    vmmem_stats stats = stats_of(device);
-    size_t limit = std::max<size_t>(vmmem_allocator_get_limit(open(device)), stats.reserved_bytes);
+    Budget budget = budget_in_force(device.index);
+    vmmem_allocator *allocator = budget ? budget.get() : open(device);
+    vmmem_stats stats = stats_of(allocator);
+    size_t limit = std::max<size_t>(vmmem_allocator_get_limit(allocator), stats.reserved_bytes);
     size_t growth = std::min<size_t>(memory_of(device).free, limit - stats.reserved_bytes);
-    update_statistics(device);
-    std::lock_guard locked(device.lock);
     int64_t idle = stats.reserved_bytes - stats.live_bytes - stats.pending_bytes;
-    for (auto [id, bytes] : device.statistics.totals().bytes_by_pool)
-        idle -= bytes;
+    for (const vmmem_extent &extent : list_extents(allocator))
+        idle -= extent.graph_memory ? extent.nbytes : 0;
     return std::max<int64_t>(growth, idle);
 }
 
@@ -152,18 +161,17 @@ void empty_cache(MempoolId_t pool) {
         update_statistics(*device); // or the memory that goes now might never have been counted
     own_allocator->emptyCache(pool);
     for (Device *device : devices) {
-        vmmem_allocator *allocator = device->allocator;
-        if (!allocator)
+        if (!device->allocator)
             continue;
         if (pool == NO_POOL) {
-            size_t released;
-            throw_unless_ok(vmmem_allocator_release(allocator, nullptr, &released));
+            release_idle_memory(*device);
             apply_memory_fraction(*device);
             std::lock_guard locked(device->lock);
             device->statistics.count_release();
         } else {
             // This fails for a naive allocator, which has nothing to take back.
-            vmmem_graph_memory_reclaim(allocator);
+            for (const auto &allocator : allocators_of(*device))
+                vmmem_graph_memory_reclaim(allocator.get());
         }
         device->pools_changed = true;
         update_statistics(*device);
@@ -171,8 +179,7 @@ void empty_cache(MempoolId_t pool) {
     }
 }
 
-void *allocate_after_failure(Device &device, const PrivatePool *pool, Block &block,
-                             std::string reason) {
+void *allocate_after_failure(Device &device, PrivatePool *pool, Block &block, std::string reason) {
     {
         std::lock_guard locked(device.lock);
         device.statistics.count_retry();
@@ -180,7 +187,7 @@ void *allocate_after_failure(Device &device, const PrivatePool *pool, Block &blo
     if (make_room(device, block.delegated))
         if (void *ptr = try_allocate(device, pool, block, reason))
             return ptr;
-    if (!pool) {
+    if (!pool && !block.budget) { // a loan would get round a budget's limit
         for (const PrivatePools::Pool &lender : device.pools.lenders()) {
             Block borrowed = block;
             if (void *ptr = try_borrowing(device, *lender, borrowed)) {

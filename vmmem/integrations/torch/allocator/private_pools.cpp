@@ -7,6 +7,8 @@ namespace vmmem_torch {
 PrivatePool::~PrivatePool() {
     if (memory)
         vmmem_graph_memory_release(memory);
+    for (auto &[budget, budgets_memory] : budgets_memories)
+        vmmem_graph_memory_release(budgets_memory);
 }
 
 PrivatePools::Pool PrivatePools::use(MempoolId_t id) {
@@ -68,6 +70,27 @@ void PrivatePools::give_memory(vmmem_allocator *allocator, const Pool &pool) {
     }
     std::lock_guard locked(lock_);
     labels_[memory] = {pool->id, pool};
+}
+
+// A budget's memory needs no word of captures: the pool's own announces them for the whole device.
+vmmem_graph_memory *PrivatePools::memory_of(PrivatePool &pool, const Budget &budget) {
+    if (!budget)
+        return pool.memory;
+    std::unique_lock locked(lock_);
+    if (auto entry = pool.budgets_memories.find(budget); entry != pool.budgets_memories.end())
+        return entry->second;
+    locked.unlock();
+    vmmem_graph_memory *memory;
+    TORCH_CHECK(vmmem_graph_memory_create(budget.get(), &memory) == VMMEM_OK,
+                "vmmem: this budget cannot serve a graph or a MemPool: ", vmmem_last_error());
+    locked.lock();
+    auto [entry, is_first] = pool.budgets_memories.emplace(budget, memory);
+    if (is_first)
+        labels_[memory] = {pool.id, pool.weak_from_this()};
+    locked.unlock();
+    if (!is_first)
+        vmmem_graph_memory_release(memory);
+    return entry->second;
 }
 
 // Until the end, vmmem does nothing that would break a capture. A block from outside the pool that

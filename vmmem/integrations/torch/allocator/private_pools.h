@@ -6,22 +6,31 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "pytorch.h"
+#include "budgets.h"
 
 namespace vmmem_torch {
 
 // It is a graph memory, unless it is delegated to PyTorch's own allocator. That serves a pool whose
 // segments come from a user's allocator or must not be split, and every pool of a naive allocator.
 // A delegated pool has a graph memory all the same, since that is how vmmem is told of a capture.
-struct PrivatePool {
+//
+// What is allocated in it under a budget comes from a further graph memory, of that budget's pool.
+struct PrivatePool : std::enable_shared_from_this<PrivatePool> {
     const MempoolId_t id;
-    std::atomic<bool> delegated = false;
+    std::atomic<bool> delegated = false, follows_budgets = true;
     std::atomic<vmmem_graph_memory *> memory = nullptr; // from the first time that it is routed to
-    int use_count = 0;                                  // these two need PrivatePools' lock
+    int use_count = 0;                                  // these three need PrivatePools' lock
     bool lends = false;                                 // PyTorch's use_on_oom
+    std::map<Budget, vmmem_graph_memory *> budgets_memories;
 
     explicit PrivatePool(MempoolId_t id) : id(id) {}
     ~PrivatePool();
+
+    // For a pool whose user has asked for something that only PyTorch's allocator can do.
+    void delegate_entirely() {
+        delegated = true;
+        follows_budgets = false;
+    }
 };
 
 class PrivatePools {
@@ -41,6 +50,9 @@ class PrivatePools {
     void begin_route(vmmem_allocator *allocator, MempoolId_t id, Filter filter);
     void end_route(MempoolId_t id);
     Pool routed(cudaStream_t stream) { return any_routes_ ? follow_routes(stream) : nullptr; }
+
+    // The graph memory that serves a pool, which has been routed to, under a budget or under none.
+    vmmem_graph_memory *memory_of(PrivatePool &pool, const Budget &budget);
 
     // PyTorch's own word on captures, from 2.13. It covers those that a route does not give away.
     void begin_mark(vmmem_allocator *allocator);

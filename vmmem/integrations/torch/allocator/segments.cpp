@@ -5,7 +5,6 @@
 #include "device.h"
 
 namespace vmmem_torch {
-namespace {
 
 std::vector<vmmem_extent> list_extents(vmmem_allocator *allocator) {
     std::vector<vmmem_extent> extents(256);
@@ -14,14 +13,32 @@ std::vector<vmmem_extent> list_extents(vmmem_allocator *allocator) {
            extents.size())
         extents.resize(2 * count);
     extents.resize(count);
+    return extents;
+}
+
+namespace {
+
+std::vector<vmmem_extent> extents_in_order(const Allocators &allocators) {
+    std::vector<vmmem_extent> extents;
+    for (const auto &allocator : allocators)
+        std::ranges::copy(list_extents(allocator.get()), std::back_inserter(extents));
     std::ranges::sort(extents, {}, &vmmem_extent::ptr);
     return extents;
 }
 
-MappingVersion mapping_version(vmmem_allocator *allocator) {
-    vmmem_stats stats;
-    vmmem_allocator_stats(allocator, &stats);
-    return MappingVersion::of(stats);
+Readings read_counters(const Allocators &allocators) {
+    Readings readings;
+    for (const auto &allocator : allocators)
+        vmmem_allocator_stats(allocator.get(), &readings[allocator]);
+    return readings;
+}
+
+MappingVersion mapping_version(const Readings &readings) {
+    MappingVersion version;
+    for (auto &[allocator, stats] : readings)
+        version.insert(version.end(),
+                       {stats.reserved_bytes, stats.backend_allocs, stats.page_moves});
+    return version;
 }
 
 // The segments that vmmem serves, in order of address, with no blocks yet. mem_pool() may have
@@ -33,7 +50,7 @@ std::vector<SegmentInfo> vmmem_segments(Device &device, const std::vector<Segmen
             taken.push_back({segment.address, segment.address + segment.total_size});
     std::ranges::sort(taken, {}, &Range::begin);
 
-    std::vector<vmmem_extent> extents = list_extents(device.allocator);
+    std::vector<vmmem_extent> extents = extents_in_order(allocators_of(device));
     PrivatePools::Ids ids = device.pools.ids_of(extents);
     std::vector<SegmentInfo> segments;
     for (const vmmem_extent &extent : extents) {
@@ -64,11 +81,12 @@ SegmentTotals add_up_segments(Device &device) {
             totals.bytes_by_pool[segment.owner_private_pool_id] += segment.total_size;
     };
     std::ranges::for_each(vmmem_segments(device, delegated), add);
+    Allocators allocators = allocators_of(device);
     for (const SegmentInfo &segment : delegated) {
         if (segment.device != device.index)
             continue;
         add(segment);
-        if (!vmmem_allocator_owns(device.allocator, reinterpret_cast<void *>(segment.address)))
+        if (!owner_among(allocators, reinterpret_cast<void *>(segment.address)))
             totals.bytes_outside_vmmem += segment.total_size;
     }
     return totals;
@@ -106,13 +124,11 @@ void divide_into_blocks(SegmentInfo &segment, const std::vector<PlacedBlock> &li
 
 // memory_allocated() comes here too, so the segments are visited only if they may have changed.
 void update_statistics(Device &device) {
-    vmmem_allocator *allocator = device.allocator;
-    if (!allocator)
+    if (!device.allocator)
         return;
-    vmmem_stats stats;
-    vmmem_allocator_stats(allocator, &stats);
+    Readings readings = read_counters(allocators_of(device));
+    MappingVersion version = mapping_version(readings);
     std::unique_lock locked(device.lock);
-    MappingVersion version = MappingVersion::of(stats);
     if (device.pools_changed.exchange(false) || device.version_in_totals != version) {
         locked.unlock();
         SegmentTotals totals = add_up_segments(device);
@@ -120,21 +136,21 @@ void update_statistics(Device &device) {
         device.statistics.set_totals(std::move(totals));
         device.version_in_totals = version;
     }
-    device.statistics.follow(stats);
+    device.statistics.follow(std::move(readings));
 }
 
 void update_history(Device &device, const Block &cause) {
-    vmmem_allocator *allocator = device.allocator;
-    if (!allocator || !device.history.enabled())
+    if (!device.allocator || !device.history.enabled())
         return;
-    MappingVersion version = mapping_version(allocator);
+    Allocators allocators = allocators_of(device);
+    MappingVersion version = mapping_version(read_counters(allocators));
     {
         std::lock_guard locked(device.lock);
         if (std::exchange(device.version_in_history, version) == version)
             return;
     }
     Ranges reserved;
-    for (const vmmem_extent &extent : list_extents(allocator)) {
+    for (const vmmem_extent &extent : extents_in_order(allocators)) {
         uintptr_t begin = address_of(extent.ptr);
         if (reserved.empty() || reserved.back().end != begin)
             reserved.push_back({begin, begin});

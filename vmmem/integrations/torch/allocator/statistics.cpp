@@ -24,8 +24,9 @@ void Statistics::set_totals(SegmentTotals totals) {
 }
 
 // vmmem has one pool for all sizes. So the small pool is taken to reserve just what its blocks
-// hold, and the large pool the rest.
-void Statistics::follow(const vmmem_stats &latest) {
+// hold, and the large pool the rest. Allocators that have each set a peak since the last reading
+// are taken to have done so at the same time.
+void Statistics::follow(Readings latest) {
     int64_t small = stats_.allocated_bytes[SMALL_POOL].current;
     auto reach = [&](uint64_t bytes_in_vmmem) {
         int64_t all = bytes_in_vmmem + totals_.bytes_outside_vmmem;
@@ -33,14 +34,21 @@ void Statistics::follow(const vmmem_stats &latest) {
         move_to(stats_.reserved_bytes[ALL], all);
         move_to(stats_.reserved_bytes[LARGE_POOL], std::max<int64_t>(all - small, 0));
     };
-    if (latest.peak_reserved_bytes != followed_.peak_reserved_bytes)
-        reach(latest.peak_reserved_bytes);
-    reach(latest.reserved_bytes);
-    if (latest.backend_allocs > followed_.backend_allocs)
-        stats_.num_device_alloc += latest.backend_allocs - followed_.backend_allocs;
-    uint64_t backend_allocs = std::max(latest.backend_allocs, followed_.backend_allocs);
-    followed_ = latest;
-    followed_.backend_allocs = backend_allocs; // another thread may have brought later figures
+    uint64_t highest = 0, present = 0;
+    pending_bytes_ = 0;
+    for (auto &[allocator, now] : latest) {
+        const vmmem_stats &before = followed_[allocator];
+        bool has_new_peak = now.peak_reserved_bytes != before.peak_reserved_bytes;
+        highest += has_new_peak ? now.peak_reserved_bytes : now.reserved_bytes;
+        present += now.reserved_bytes;
+        pending_bytes_ += now.pending_bytes;
+        // Another thread may have brought later figures.
+        now.backend_allocs = std::max(now.backend_allocs, before.backend_allocs);
+        stats_.num_device_alloc += now.backend_allocs - before.backend_allocs;
+    }
+    reach(highest);
+    reach(present);
+    followed_ = std::move(latest);
 }
 
 DeviceStats Statistics::read() const {
@@ -51,8 +59,8 @@ DeviceStats Statistics::read() const {
     // A freed block is still active while a stream may be using it.
     for (int kind : {ALL, LARGE_POOL}) {
         Stat &active = stats.active_bytes[kind];
-        active.current += followed_.pending_bytes;
-        active.freed = std::max<int64_t>(active.freed - followed_.pending_bytes, 0);
+        active.current += pending_bytes_;
+        active.freed = std::max<int64_t>(active.freed - pending_bytes_, 0);
         active.peak = std::max(active.peak, active.current);
     }
 #if PYTORCH_AT_LEAST(13)

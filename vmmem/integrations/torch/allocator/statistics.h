@@ -18,6 +18,10 @@ struct SegmentTotals {
     std::map<MempoolId_t, size_t> bytes_by_pool;
 };
 
+// The counters of each of a device's allocators. Unlike its address, a weak pointer cannot come to
+// mean a later allocator.
+using Readings = std::map<std::weak_ptr<vmmem_allocator>, vmmem_stats, std::owner_less<>>;
+
 // The device's lock guards it.
 class Statistics {
   public:
@@ -28,10 +32,9 @@ class Statistics {
     void count_release() { stats_.num_sync_all_streams++; }
     size_t allocated_bytes() const { return stats_.allocated_bytes[ALL].current; }
     size_t reserved_bytes() const { return stats_.reserved_bytes[ALL].current; }
-    const SegmentTotals &totals() const { return totals_; }
 
     void set_totals(SegmentTotals totals);
-    void follow(const vmmem_stats &latest);
+    void follow(Readings latest);
     DeviceStats read() const;
     void reset_peaks();
     void reset_accumulated();
@@ -51,7 +54,8 @@ class Statistics {
     DeviceStats stats_;
     SegmentTotals totals_;
     std::map<MempoolId_t, Stat> reserved_by_pool_;
-    vmmem_stats followed_ = {};
+    Readings followed_;
+    int64_t pending_bytes_ = 0;
 };
 
 } // namespace vmmem_torch

@@ -45,7 +45,7 @@ struct ChangedMethods<SnapshotInfo (CUDAAllocator::*)(MempoolId_t, WithTraces...
         own_allocator->createOrIncrefPool(device, id, source);
         PrivatePools::Pool pool = device_at(device).pools.use(id);
         if (source)
-            pool->delegated = true;
+            pool->delegate_entirely();
     }
 
     void setUseOnOOM(DeviceIndex device, MempoolId_t id, Lends... lends) override {
