@@ -1,6 +1,7 @@
 """How the simulated driver shares memory with other devices and processes."""
 
 import ctypes
+import os
 import subprocess
 import sys
 
@@ -9,15 +10,19 @@ import simulator
 import witness
 from bare_driver import (
     NO_ACCESS,
+    PAGE,
     READ,
+    Memory,
     allocated,
     assert_refused,
     assert_violation,
     current_context,  # noqa: F401
     mapped,
     peer_access,
+    properties,
     set_access,
 )
+from shared_holdings import holdings
 from witness import driver, new_bare_stream, ok
 
 pytestmark = pytest.mark.sim
@@ -133,3 +138,82 @@ def test_two_processes_share_an_allocation_until_its_owner_frees_it():
         _, errors = importer.communicate("\n")
     assert importer.returncode == 70
     assert errors.endswith("has freed it\n")
+
+
+HANDLE_TYPES = driver.CUmemAllocationHandleType
+DESCRIPTOR = HANDLE_TYPES.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def create_handle(device_id=0, handle_type=DESCRIPTOR):
+    wanted = properties(device_id)
+    wanted.requestedHandleTypes = handle_type
+    return driver.cuMemCreate(PAGE, wanted, 0)
+
+
+def map_and_release(handle):
+    address = int(ok(driver.cuMemAddressReserve(PAGE, 0, 0, 0)))
+    ok(driver.cuMemMap(address, PAGE, 0, handle, 0))
+    ok(driver.cuMemRelease(handle))
+    return Memory(address)
+
+
+def test_a_descriptor_alone_keeps_exported_memory():
+    before, handle = holdings(), ok(create_handle())
+    first, second = (ok(driver.cuMemExportToShareableHandle(handle, DESCRIPTOR, 0)) for _ in "12")
+    assert first != second
+    assert os.get_inheritable(second)
+    os.close(first)
+    x = map_and_release(handle)
+    ok(set_access(x.data_ptr, 0))
+    ok(driver.cuMemUnmap(filled(x).data_ptr, PAGE))
+
+    handles = [ok(driver.cuMemImportFromShareableHandle(second, DESCRIPTOR)) for _ in "12"]
+    os.close(second)
+    assert int(handles[0]) != int(handles[1])
+    y, z = map(map_and_release, handles)
+    assert_no_access(y, 0)
+    for imported in y, z:
+        ok(set_access(imported.data_ptr, 0))
+    assert y.value() == 7
+    witness.queue_fill(y, 9, None)
+    assert z.value() == 9
+
+    for imported in y, z:
+        ok(driver.cuMemUnmap(imported.data_ptr, PAGE))
+    assert holdings() == before
+
+
+def test_what_cannot_be_exported_or_imported():
+    plain = ok(create_handle(handle_type=HANDLE_TYPES.CU_MEM_HANDLE_TYPE_NONE))
+    assert_violation(driver.cuMemExportToShareableHandle(plain, DESCRIPTOR, 0), "INVALID_VALUE")
+    handle = ok(create_handle())
+    assert_violation(driver.cuMemExportToShareableHandle(handle, DESCRIPTOR, 1))
+    descriptor = ok(driver.cuMemExportToShareableHandle(handle, DESCRIPTOR, 0))
+    imported = ok(driver.cuMemImportFromShareableHandle(descriptor, DESCRIPTOR))
+    assert_violation(driver.cuMemExportToShareableHandle(imported, DESCRIPTOR, 0))
+    for released in plain, handle, imported:
+        ok(driver.cuMemRelease(released))
+    assert_violation(driver.cuMemExportToShareableHandle(handle, DESCRIPTOR, 0))
+
+    with simulator.settings(hidden_devices=1):
+        refusal = driver.cuMemImportFromShareableHandle(descriptor, DESCRIPTOR)
+        assert_refused(refusal, "NOT_SUPPORTED")
+    os.close(descriptor)
+    assert_violation(driver.cuMemImportFromShareableHandle(descriptor, DESCRIPTOR))
+    with open(__file__) as other:
+        assert_violation(driver.cuMemImportFromShareableHandle(other.fileno(), DESCRIPTOR))
+
+
+def test_a_device_says_whether_it_can_export():
+    attributes = driver.CUdevice_attribute
+    exports = attributes.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    with simulator.settings(no_export=0b10):
+        assert [ok(driver.cuDeviceGetAttribute(exports, index)) for index in range(3)] == [1, 0, 0]
+        assert_refused(create_handle(1), "NOT_SUPPORTED")
+    assert_refused(create_handle(0, HANDLE_TYPES.CU_MEM_HANDLE_TYPE_FABRIC), "NOT_SUPPORTED")
+
+
+def test_a_device_keeps_its_uuid_under_another_number():
+    first, second = (ok(driver.cuDeviceGetUuid(index)).bytes for index in range(2))
+    with simulator.settings(hidden_devices=1):
+        assert ok(driver.cuDeviceGetUuid(0)).bytes == second != first

@@ -29,7 +29,8 @@ void unref_physical(struct physical *physical) {
         return;
     if (physical->sharing)
         stop_exporting(physical);
-    physical->context->used_bytes -= physical->size;
+    if (physical->exporting != FROM_DESCRIPTOR)
+        physical->context->used_bytes -= physical->size;
     munmap(physical->bytes, physical->size);
     free(physical);
 }

@@ -38,6 +38,13 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
     return check_device(device);
 }
 
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
+    CALL(NEEDS_INIT);
+    *uuid = (CUuuid){"Simulated"};
+    uuid->bytes[sizeof uuid->bytes - 1] = (char)hardware_number(device);
+    return check_device(device);
+}
+
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
     CALL(NEEDS_INIT);
     *bytes = settings.memory;
@@ -50,6 +57,8 @@ static int attribute_of(CUdevice device, CUdevice_attribute attribute) {
         return !has_bit(settings.no_vmm, device);
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
         return !has_bit(settings.no_vmm | settings.no_rdma, device);
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        return can_export(device);
     case CU_DEVICE_ATTRIBUTE_INTEGRATED:
         return has_bit(settings.integrated, device);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:

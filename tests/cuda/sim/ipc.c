@@ -50,35 +50,12 @@ static uint64_t inode_of(int file) {
     return fstat(file, &status) == 0 ? status.st_ino : 0;
 }
 
-static uint8_t *map_file(int file, size_t size) {
-    void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    return checked(bytes == MAP_FAILED ? NULL : bytes);
-}
-
 /* ---- Exporting ---- */
 
-/* Pages that were never written are skipped, so that they still take no memory. */
-static void copy_written_pages(uint8_t *to, const uint8_t *from, size_t size) {
-    static const uint8_t unwritten[HOST_PAGE];
-    for (size_t done = 0; done < size; done += HOST_PAGE) {
-        size_t length = size - done < HOST_PAGE ? size - done : HOST_PAGE;
-        if (memcmp(from + done, unwritten, length) != 0)
-            memcpy(to + done, from + done, length);
-    }
-}
-
 static CUresult start_exporting(struct physical *physical) {
-    int file = memfd_create("simulated device memory", MFD_CLOEXEC);
+    int file = move_to_file(physical, 1);
     if (file < 0)
         return CUDA_ERROR_MAP_FAILED;
-    if (ftruncate(file, (off_t)physical->size + 1) != 0) {
-        close(file);
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    uint8_t *bytes = map_file(file, physical->size);
-    copy_written_pages(bytes, physical->bytes, physical->size);
-    munmap(physical->bytes, physical->size);
-    physical->bytes = bytes;
     physical->sharing = checked(malloc(sizeof *physical->sharing));
     *physical->sharing = (struct sharing){.ticket = {MEMORY_TAG, physical->context->device, file,
                                                      getpid(), inode_of(file), physical->size},

@@ -12,7 +12,9 @@ struct physical {
     uint8_t *bytes;
     int references; /* the handle, and each mapping */
     bool rdma_capable;
-    struct sharing *sharing; /* NULL unless another process can see it */
+    struct sharing *sharing; /* NULL unless cuIpcGetMemHandle has let another process see it */
+    enum { UNEXPORTABLE, EXPORTABLE, EXPORTED, FROM_DESCRIPTOR } exporting;
+    int file; /* once it is EXPORTED, and until its handle is released */
 };
 
 enum kind { ALLOCATED, IMPORTED, MAPPED, MANAGED, HOST_ALLOCATED, HOST_REGISTERED, RESERVED };
@@ -71,6 +73,19 @@ void unref_physical(struct physical *physical);
 /* Gives the memory an address of its own, in the current context. */
 struct area *add_device_area(enum kind kind, struct physical *physical);
 void remove_device_area(struct area *area);
+
+/* ---- virtual_memory.c ---- */
+
+/* The kind of call that its functions are, besides NEEDS_INIT. */
+int mapping_call(void);
+CUmemGenericAllocationHandle add_memory_handle(struct physical *physical);
+CUresult find_physical(CUmemGenericAllocationHandle handle, struct physical **physical);
+
+/* ---- memory_files.c ---- */
+
+/* Moves the bytes into a new file, with `spare` more after them. Gives its descriptor, or -1. */
+int move_to_file(struct physical *physical, size_t spare);
+uint8_t *map_file(int file, size_t size);
 
 /* ---- ipc.c ---- */
 

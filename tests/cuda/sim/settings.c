@@ -8,6 +8,7 @@ static const struct setting {
     size_t *value, fallback;
 } table[] = {
     {"CUDA_SIM_DEVICES", &settings.devices, 1},
+    {"CUDA_SIM_HIDDEN_DEVICES", &settings.hidden_devices, 0},
     {"CUDA_SIM_MEMORY", &settings.memory, (size_t)4 << 30},
     {"CUDA_SIM_GRANULARITY", &settings.granularity, 2 << 20},
     {"CUDA_SIM_POLLS", &settings.polls, 1000},
@@ -18,6 +19,7 @@ static const struct setting {
     {"CUDA_SIM_NO_VMM", &settings.no_vmm, 0},
     {"CUDA_SIM_NO_PEER", &settings.no_peer, 0},
     {"CUDA_SIM_NO_RDMA", &settings.no_rdma, 0},
+    {"CUDA_SIM_NO_EXPORT", &settings.no_export, 0},
     {"CUDA_SIM_INTEGRATED", &settings.integrated, 0},
     {"CUDA_SIM_VMM_REFUSED", &settings.vmm_refused, REFUSE_NOTHING},
     {"CUDA_SIM_RDMA_ERROR", &settings.rdma_error, CUDA_SUCCESS},

@@ -18,13 +18,17 @@ enum refusal { REFUSE_NOTHING, REFUSE_ALL_CALLS, REFUSE_CREATION };
 /* README.md describes each. */
 extern struct settings {
     size_t devices, memory, granularity, polls, pageable_is_late, synchronize, blank_kernels;
-    size_t no_vmm, no_peer, no_rdma, integrated; /* a bit for each device */
-    size_t vmm_refused, rdma_error, maps_in_capture;
+    size_t no_vmm, no_peer, no_rdma, no_export, integrated; /* a bit for each device */
+    size_t vmm_refused, rdma_error, maps_in_capture, hidden_devices;
 } settings;
 
 void read_settings(void);
 
 static inline bool has_bit(size_t bits, int device) { return bits >> device & 1; }
+
+static inline bool can_export(int device) {
+    return !has_bit(settings.no_vmm | settings.no_export, device);
+}
 
 /* ---- calls.c ---- */
 
@@ -104,6 +108,9 @@ struct CUctx_st {
 };
 
 extern struct CUctx_st contexts[MAX_DEVICES];
+
+/* The device's place among all of the machine's, which is the same in every process. */
+static inline int hardware_number(int device) { return device + (int)settings.hidden_devices; }
 
 CUcontext current_context(void);
 bool can_be_peers(int device, int other);

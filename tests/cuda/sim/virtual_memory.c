@@ -1,5 +1,6 @@
 /* Reservations of addresses, handles of physical memory, and the mappings between them. */
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "memory.h"
 
@@ -20,7 +21,7 @@ static CUresult context_for(const CUmemLocation *location, CUcontext *context) {
 
 /* The documentation does not say whether these calls break a capture. PyTorch's expandable segments
  * rely on their not doing so. */
-static int mapping_call(void) { return settings.maps_in_capture ? 0 : UNSAFE; }
+int mapping_call(void) { return settings.maps_in_capture ? 0 : UNSAFE; }
 
 static bool is_granular(size_t value) { return value % settings.granularity == 0; }
 
@@ -69,6 +70,13 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
 
 /* ---- Handles ---- */
 
+CUmemGenericAllocationHandle add_memory_handle(struct physical *physical) {
+    handles = checked(realloc(handles, ++handle_count * sizeof *handles));
+    handles[handle_count - 1] = physical;
+    live[HANDLES]++;
+    return handle_count;
+}
+
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
     CALL(NEEDS_INIT | mapping_call());
@@ -79,6 +87,12 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     REQUIRE(size && is_granular(size) && !flags &&
                 properties->type == CU_MEM_ALLOCATION_TYPE_PINNED,
             "the size, flags or type are wrong");
+    /* Programs try each type of handle in turn, so a refusal is no violation. */
+    bool exportable = properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+    if (exportable &&
+        (properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
+         !can_export(context->device)))
+        return CUDA_ERROR_NOT_SUPPORTED;
     bool rdma_capable = properties->allocFlags.gpuDirectRDMACapable;
     if (rdma_capable)
         TRY(has_bit(settings.no_rdma, context->device) ? CUDA_ERROR_INVALID_DEVICE
@@ -86,14 +100,12 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     struct physical *physical;
     TRY(create_physical(context, size, &physical));
     physical->rdma_capable = rdma_capable;
-    handles = checked(realloc(handles, ++handle_count * sizeof *handles));
-    handles[handle_count - 1] = physical;
-    *handle = handle_count;
-    live[HANDLES]++;
+    physical->exporting = exportable ? EXPORTABLE : UNEXPORTABLE;
+    *handle = add_memory_handle(physical);
     return CUDA_SUCCESS;
 }
 
-static CUresult find_physical(CUmemGenericAllocationHandle handle, struct physical **physical) {
+CUresult find_physical(CUmemGenericAllocationHandle handle, struct physical **physical) {
     *physical = handle - 1 < handle_count ? handles[handle - 1] : NULL;
     REQUIRE(*physical, "memory handle %llu is dead", handle);
     return CUDA_SUCCESS;
@@ -104,6 +116,8 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     struct physical *physical;
     TRY(find_physical(handle, &physical));
     handles[handle - 1] = NULL;
+    if (physical->exporting == EXPORTED)
+        close(physical->file);
     unref_physical(physical);
     live[HANDLES]--;
     return CUDA_SUCCESS;
