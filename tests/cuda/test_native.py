@@ -9,7 +9,7 @@ from support import ROOT, TESTS, compile_c, run
 
 import vmmem
 
-WIDE = r"\*|size_t|long long|u64|cuuint64_t|CUdeviceptr|CUcontext|CUstream\b|CUevent|Handle"
+WIDE = r"\*|size_t|long long|u64|cuuint64_t|CUdeviceptr|CUcontext|CUstream\b|CUevent|Handle\b"
 
 
 def widths(parameters):
@@ -30,7 +30,7 @@ def test_our_cuda_declarations_match_the_real_header(tmp_path):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
+@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c", "shared.c"])
 def test_a_c_program_beside_the_driver(tmp_path, source):
     driver_flags = "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY
     assert run(compile_c(source, tmp_path / "program", *driver_flags)).stderr == ""

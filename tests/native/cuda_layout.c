@@ -22,6 +22,10 @@ SAME(CU_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_INTEGRATED);
 SAME(CU_ATTRIBUTE_VIRTUAL_MEMORY_RDMA, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
 SAME(CU_CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
 SAME(CU_ATTRIBUTE_VIRTUAL_MEMORY, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+SAME(CU_ATTRIBUTE_EXPORTS_DESCRIPTORS,
+     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+SAME(CU_HANDLE_DESCRIPTOR, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+SAME(CU_UUID_BYTES, sizeof(CUuuid));
 SAME(CU_HOST_PORTABLE, CU_MEMHOSTALLOC_PORTABLE);
 SAME(CU_NON_BLOCKING, CU_STREAM_NON_BLOCKING);
 SAME(CU_NO_TIMING, CU_EVENT_DISABLE_TIMING);
@@ -43,6 +47,8 @@ SAME(sizeof(struct cu_location), sizeof(CUmemLocation));
 SAME(offsetof(struct cu_location, id), offsetof(CUmemLocation, id));
 SAME(sizeof(struct cu_allocation), sizeof(CUmemAllocationProp));
 SAME(offsetof(struct cu_allocation, type), offsetof(CUmemAllocationProp, type));
+SAME(offsetof(struct cu_allocation, handle_types),
+     offsetof(CUmemAllocationProp, requestedHandleTypes));
 SAME(offsetof(struct cu_allocation, location), offsetof(CUmemAllocationProp, location));
 SAME(offsetof(struct cu_allocation, rdma_capable),
      offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable));

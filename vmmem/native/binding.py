@@ -24,6 +24,15 @@ class CDevice(ctypes.Structure):
     _fields_ = (("type", ctypes.c_int32), ("id", ctypes.c_int32))
 
 
+class CShared(ctypes.Structure):
+    _fields_ = (
+        ("nbytes", c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("descriptor", c_int),
+        ("device_uuid", ctypes.c_ubyte * 16),
+    )
+
+
 # vmmem_stats is ten counters in a row; vmmem.Stats names them.
 CStats = ctypes.c_uint64 * 10
 
@@ -71,6 +80,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "get_stream": (_STATUS, c_void_p, c_void_p, _OUT_POINTER),
     "erase_stream": (_STATUS, c_void_p, c_void_p, c_void_p),
     "in_same_stream": (_STATUS, c_void_p, c_void_p, c_void_p, POINTER(c_bool)),
+    "shared_create": (_STATUS, CDevice, c_size_t, POINTER(CShared), _OUT_POINTER),
+    "shared_open": (_STATUS, POINTER(CShared), _OUT_POINTER),
+    "block_data": (c_void_p, c_void_p),
+    "block_device": (CDevice, c_void_p),
+    "block_unref": (None, c_void_p),
     "cuda_device_count": (_STATUS, POINTER(c_int)),
     "cuda_memory_info": (_STATUS, c_int, POINTER(c_size_t), POINTER(c_size_t)),
     "cuda_enable_peer_access": (_STATUS, c_int, c_int),

@@ -10,6 +10,7 @@ from vmmem.devices import DeviceLike, as_device
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.native import _ext
 from vmmem.storage import mapped_files, ordering, pickling
+from vmmem.storage.sharing import memory as sharing
 from vmmem.streams import resolve_stream
 
 
@@ -55,6 +56,15 @@ class Storage(_ext.StorageBase):
 
     from_file = staticmethod(mapped_files.from_file)
 
+    @staticmethod
+    def shared(nbytes: SupportsIndex, device: DeviceLike = "cpu") -> Storage:
+        """New memory that :mod:`multiprocessing` passes, with its views, without a copy.
+
+        It reads as zero, and lasts until every process has dropped it or ended. No allocator owns
+        it, so no limit counts it. See :doc:`sharing`.
+        """
+        return sharing.create(_ext.as_size(nbytes, "nbytes"), as_device(device))
+
     def detach(self) -> Buffer:
         """Give ownership back as a :class:`Buffer`, and leave this storage unusable.
 
@@ -98,7 +108,8 @@ class Storage(_ext.StorageBase):
             place = f"nbytes={self.nbytes}, data_ptr={self.data_ptr:#x}, device='{self.device}'"
         except InvalidValueError:
             return "Storage(detached)"
-        source = self.allocator.type.name.lower() if self.allocator else "borrowed"
+        unowned = "shared" if sharing.memory_of(self) else "borrowed"
+        source = self.allocator.type.name.lower() if self.allocator else unowned
         return f"Storage({place}, {source})"
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@
  *   cuda_memory.c         the backends for device memory and pinned memory
  *   cuda_pages.c          virtual memory
  *   cuda_peers.c          which other devices may use that
+ *   cuda_shared.c         memory that other processes can map
  *   cuda_own_streams.c    the streams that vmmem creates
  *   cuda_streams.c        questions about any stream, and waiting for one
  *   cuda_events.c         events
@@ -52,7 +53,8 @@ struct cuda_device {
     bool rdma_capable;
 };
 
-/* One handle of the virtual memory API, and where it is mapped: a page, or a bundle. */
+/* One handle of the virtual memory API, and where it is mapped: a page, a bundle, or shared memory.
+ * The last has no `handle`, which is released once it is mapped. */
 struct cuda_mapping {
     struct link link;
     cu_u64 handle;
@@ -79,6 +81,9 @@ vmmem_status cuda_likeliest_device(int *id);
 
 /* The device whose primary context this is. */
 vmmem_status cuda_device_of_context(void *context, int *id);
+
+/* For memory from another process, which may number the devices differently. */
+vmmem_status cuda_device_with_uuid(const unsigned char uuid[CU_UUID_BYTES], int *id);
 
 /* Between these two calls the device's context is current, and nothing that this thread does can
  * break the capture of a stream that it does not name. */

@@ -22,12 +22,15 @@ enum {
 
     CU_ATTRIBUTE_INTEGRATED = 18,
     CU_ATTRIBUTE_VIRTUAL_MEMORY = 102,
+    CU_ATTRIBUTE_EXPORTS_DESCRIPTORS = 103,
     CU_ATTRIBUTE_VIRTUAL_MEMORY_RDMA = 110,
     CU_HOST_PORTABLE = 1,
     CU_NON_BLOCKING = 1,
     CU_NO_TIMING = 2,
     CU_CAPTURE_RELAXED = 2,
     CU_ALLOCATION_PINNED = 1,
+    CU_HANDLE_DESCRIPTOR = 1,
+    CU_UUID_BYTES = 16,
     CU_LOCATION_DEVICE = 1,
     CU_ACCESS_READ_WRITE = 3,
     CU_GRANULARITY_MINIMUM = 0,
@@ -75,6 +78,7 @@ struct cu_rows_copy {
     X(cuDeviceGetCount, "", (int *))                                                               \
     X(cuDeviceGet, "", (int *, int))                                                               \
     X(cuDeviceGetAttribute, "", (int *, int, int))                                                 \
+    X(cuDeviceGetUuid, "_v2", (unsigned char *, int))                                              \
     X(cuDeviceTotalMem, "_v2", (size_t *, int))                                                    \
     X(cuDeviceCanAccessPeer, "", (int *, int, int))                                                \
     X(cuDevicePrimaryCtxGetState, "", (int, unsigned *, int *))                                    \
@@ -98,6 +102,8 @@ struct cu_rows_copy {
     X(cuMemMap, "", (cu_u64, size_t, size_t, cu_u64, cu_u64))                                      \
     X(cuMemUnmap, "", (cu_u64, size_t))                                                            \
     X(cuMemSetAccess, "", (cu_u64, size_t, const struct cu_access *, size_t))                      \
+    X(cuMemExportToShareableHandle, "", (void *, cu_u64, int, cu_u64))                             \
+    X(cuMemImportFromShareableHandle, "", (cu_u64 *, void *, int))                                 \
     X(cuMemcpyAsync, "", (cu_u64, cu_u64, size_t, void *))                                         \
     X(cuMemcpy2DAsync, "_v2", (const struct cu_rows_copy *, void *))                               \
     X(cuMemcpyPeerAsync, "", (cu_u64, void *, cu_u64, void *, size_t, void *))                     \

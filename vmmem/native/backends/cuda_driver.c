@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <string.h>
 
 #include "backends/cuda.h"
 #include "backends/host_functions.h"
@@ -172,6 +173,20 @@ vmmem_status cuda_device_of_context(void *context, int *id) {
     if (device->context != context)
         return fail(VMMEM_INVALID_ARGUMENT, "the stream is not of cuda:%d's primary context", *id);
     return VMMEM_OK;
+}
+
+vmmem_status cuda_device_with_uuid(const unsigned char uuid[CU_UUID_BYTES], int *id) {
+    TRY(cuda_ready());
+    for (*id = 0; *id < device_count; ++*id) {
+        int handle;
+        unsigned char candidate[CU_UUID_BYTES];
+        TRY(CU(cuDeviceGet, &handle, *id));
+        TRY(CU(cuDeviceGetUuid, candidate, handle));
+        if (memcmp(candidate, uuid, sizeof candidate) == 0)
+            return VMMEM_OK;
+    }
+    return fail(VMMEM_DEVICE_ERROR, "the memory is on a CUDA device that this process cannot see; "
+                                    "check CUDA_VISIBLE_DEVICES");
 }
 
 vmmem_status cuda_enter(int id, struct cuda_scope *scope) {

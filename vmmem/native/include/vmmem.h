@@ -723,6 +723,38 @@ vmmem_status vmmem_graph_memory_release(vmmem_graph_memory *memory);
  */
 vmmem_status vmmem_graph_memory_reclaim(vmmem_allocator *pool);
 
+/* ---- Memory that processes share ----
+ *
+ * It belongs to no allocator, and no limit counts it. The kernel frees it when every process has
+ * dropped its block, or has ended. */
+
+/** What a process needs to open shared memory. */
+typedef struct vmmem_shared {
+    /** The size, as requested. */
+    size_t nbytes;
+    /** ``VMMEM_CPU`` or ``VMMEM_CUDA``. */
+    int32_t device_type;
+    /** Send it as ``SCM_RIGHTS`` does. The other fields mean the same in every process. */
+    int descriptor;
+    /** Which CUDA device, since two processes may number their devices differently. */
+    unsigned char device_uuid[16];
+} vmmem_shared;
+
+/**
+ * Take ``nbytes`` of zeros that other processes can open. Store their description, and a block with
+ * one reference. The descriptor belongs to the block, and is closed by ``exec``.
+ *
+ * The last reference unmaps the memory at once, so this process's work on it must have finished.
+ */
+vmmem_status vmmem_shared_create(vmmem_device device, size_t nbytes, vmmem_shared *shared,
+                                 vmmem_block **block);
+
+/**
+ * Map shared memory, as a block of the same kind. The descriptor that is given stays the caller's;
+ * in ``shared`` it is replaced with the block's own.
+ */
+vmmem_status vmmem_shared_open(vmmem_shared *shared, vmmem_block **block);
+
 /* ---- Reference-counted blocks ---- */
 
 /** As :c:func:`vmmem_alloc`, but gives a block with one reference. */
