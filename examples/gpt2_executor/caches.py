@@ -1,0 +1,102 @@
+"""Three ways to keep a conversation's keys and values, when nobody knows how long it will get."""
+
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+import vmmem
+
+from .memory import Tensor
+from .model import Config
+
+
+class Cache(ABC):
+    """Its memory is freed when it is dropped."""
+
+    def __init__(self, config: Config) -> None:
+        self.token_shape = config.token_shape()
+        self.token_bytes = 4 * math.prod(self.token_shape)
+        self.layers: list[Tensor] = []
+
+    @abstractmethod
+    def grow(self, length: int) -> None:
+        """Make each layer `length` tokens long, or raise MemoryError if the limit forbids it."""
+
+
+def by_layer(tokens: Tensor) -> list[Tensor]:
+    """View memory that is ordered by token in the order that attention expects."""
+    return list(tokens.transpose(1, 2, 3, 0, 4))
+
+
+class GrowingCache(Cache):
+    """Has addresses for the model's longest conversation, but memory only for its own tokens.
+
+    A storage grows at its end and is charged in whole pages. So all layers share one storage, and
+    each token's keys and values follow those of the token before.
+    """
+
+    def __init__(self, config: Config, pool: vmmem.PooledAllocator) -> None:
+        super().__init__(config)
+        self.storage = pool.storage(0, max_nbytes=config.n_positions * self.token_bytes)
+
+    def grow(self, length: int) -> None:
+        self.storage.resize(length * self.token_bytes)
+        tokens = self.storage.alloc_ndarray(0, (length, *self.token_shape), "float32")
+        self.layers = by_layer(np.asarray(tokens))
+
+
+class Ledger:
+    """Stands in for a pool's limit and callback, which NumPy lacks."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.on_out_of_memory: Callable[[int], bool] | None = None
+        self.charges = weakref.WeakKeyDictionary[Cache, int]()
+
+    def charge(self, cache: Cache, nbytes: int) -> None:
+        more = nbytes - self.charges.get(cache, 0)
+        while sum(self.charges.values()) + more > self.limit:
+            if not (self.on_out_of_memory and self.on_out_of_memory(more)):
+                raise MemoryError(f"{more:,} more bytes would exceed the limit")
+        self.charges[cache] = nbytes
+
+
+class FullLengthCache(Cache):
+    """One NumPy array for the model's longest conversation.
+
+    It is ordered by token, so that its unused end is never touched and takes no real memory. All
+    of it is charged even so, because nothing could refuse a later write to that end.
+    """
+
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        super().__init__(config)
+        ledger.charge(self, config.n_positions * self.token_bytes)
+        self.tokens = np.empty((config.n_positions, *self.token_shape), np.float32)
+
+    def grow(self, length: int) -> None:
+        self.layers = by_layer(self.tokens[:length])
+
+
+class ConcatenatedCache(Cache):
+    """A NumPy array for each layer, which is replaced by a longer copy at every step.
+
+    Only one layer exists twice at any moment, and that second copy is not charged.
+    """
+
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        super().__init__(config)
+        self.ledger = ledger
+        self.layers = [self.room_for(0) for _ in range(config.n_layer)]
+
+    def room_for(self, count: int) -> Tensor:
+        _, _, heads, head_width = self.token_shape
+        return np.empty((2, heads, count, head_width), np.float32)
+
+    def grow(self, length: int) -> None:
+        self.ledger.charge(self, length * self.token_bytes)
+        room = self.room_for(length - self.layers[0].shape[2])
+        for index, layer in enumerate(self.layers):
+            self.layers[index] = np.concatenate((layer, room), axis=2)
