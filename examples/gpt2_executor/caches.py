@@ -26,12 +26,23 @@ class Cache(ABC):
         """Make each layer `length` tokens long, or raise MemoryError if the limit forbids it."""
 
 
-def by_layer(tokens: Tensor) -> list[Tensor]:
-    """View memory that is ordered by token in the order that attention expects."""
-    return list(tokens.transpose(1, 2, 3, 0, 4))
+class TokenOrderedCache(Cache):
+    """Has a row for each token, with its keys and values for every layer, so it fills in order."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # Attention reads the same part of every row. If rows were a multiple of 4 KiB apart, those
+        # parts would compete for a few sets of the processor's cache. So a row is padded to an odd
+        # multiple of 256 bytes.
+        self.row_bytes = (math.ceil(self.token_bytes / 256) | 1) * 256
+
+    def by_layer(self, rows: Tensor) -> list[Tensor]:
+        """Views of the rows, with their axes in the order that attention expects."""
+        tokens = rows[:, : self.token_bytes // 4].reshape(len(rows), *self.token_shape)
+        return list(tokens.transpose(1, 2, 3, 0, 4))
 
 
-class GrowingCache(Cache):
+class GrowingCache(TokenOrderedCache):
     """Has addresses for the model's longest conversation, but memory only for its own tokens.
 
     A storage grows at its end and is charged in whole pages. So all layers share one storage, and
@@ -40,12 +51,12 @@ class GrowingCache(Cache):
 
     def __init__(self, config: Config, pool: vmmem.PooledAllocator) -> None:
         super().__init__(config)
-        self.storage = pool.storage(0, max_nbytes=config.n_positions * self.token_bytes)
+        self.storage = pool.storage(0, max_nbytes=config.n_positions * self.row_bytes)
 
     def grow(self, length: int) -> None:
-        self.storage.resize(length * self.token_bytes)
-        tokens = self.storage.alloc_ndarray(0, (length, *self.token_shape), "float32")
-        self.layers = by_layer(np.asarray(tokens))
+        self.storage.resize(length * self.row_bytes)
+        rows = self.storage.alloc_ndarray(0, (length, self.row_bytes // 4), "float32")
+        self.layers = self.by_layer(np.asarray(rows))
 
 
 class Ledger:
@@ -64,20 +75,20 @@ class Ledger:
         self.charges[cache] = nbytes
 
 
-class FullLengthCache(Cache):
+class FullLengthCache(TokenOrderedCache):
     """One NumPy array for the model's longest conversation.
 
-    It is ordered by token, so that its unused end is never touched and takes no real memory. All
-    of it is charged even so, because nothing could refuse a later write to that end.
+    Its unused end is never touched, and takes no real memory. Every row is charged even so (without
+    its padding), because nothing could refuse a later write to it.
     """
 
     def __init__(self, config: Config, ledger: Ledger) -> None:
         super().__init__(config)
         ledger.charge(self, config.n_positions * self.token_bytes)
-        self.tokens = np.empty((config.n_positions, *self.token_shape), np.float32)
+        self.rows = np.empty((config.n_positions, self.row_bytes // 4), np.float32)
 
     def grow(self, length: int) -> None:
-        self.layers = by_layer(self.tokens[:length])
+        self.layers = self.by_layer(self.rows[:length])
 
 
 class ConcatenatedCache(Cache):

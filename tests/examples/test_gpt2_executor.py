@@ -12,12 +12,12 @@ from gpt2_executor.workloads import Request
 from safetensors.numpy import load_file
 from support import KIB, MIB
 
-# A token takes 16 KiB, so 128 fill a page, and a full-length cache takes 3 MiB. Under the limit all
+# A token takes 16 KiB, so 126 fit a page, and a full-length cache takes 3 MiB. Under the limit all
 # three prompts fit, but not their replies, during which each cache needs a second page.
 CONFIG = Config(vocab_size=VOCABULARY_SLICE + 999, n_positions=192, n_embd=128, n_layer=16)
 TOKEN_BYTES = 16 * KIB
 LIMIT = 6 * MIB
-REQUESTS = [Request(list(range(length, 2 * length)), 6) for length in (125, 126, 127)]
+REQUESTS = [Request(list(range(length, 2 * length)), 6) for length in (123, 124, 125)]
 SHORT = [Request([5], 4), Request([3, 1, 4, 1, 5], 3), Request([2, 7], 1)]
 
 
