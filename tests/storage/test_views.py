@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import vmmem
+from vmmem.storage import copies
 
 quickly = settings(max_examples=100, deadline=None, database=None)
 shapes = npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6)
@@ -363,3 +364,16 @@ def test_a_view_can_be_shared_copied_and_pickled(dtype, index):
     if dtype == "int32":
         assert memoryview(view).tolist() == expected.tolist()
         assert bytes(view) == expected.tobytes()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, vmmem.from_dlpack])
+def test_a_small_copy_runs_no_python_code_of_the_general_one(monkeypatch, wrap):
+    monkeypatch.delattr(copies, "_import_if_tensor")
+    cache, keys = (
+        vmmem.zeros((3, 5, 2, 4), "int32"),
+        np.arange(1, 49, dtype=np.int32).reshape(3, 4, 4),
+    )
+    expected = cache.numpy()
+    for position, part in enumerate(np.s_[:2, ::-2]):
+        cache[::-1, position], expected[::-1, position] = wrap(keys[:, part]), keys[:, part]
+    np.testing.assert_array_equal(cache, expected)

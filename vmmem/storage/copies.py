@@ -81,6 +81,8 @@ def _check_shape(given: tuple[int, ...], expected: tuple[int, ...], broadcast: b
 
 
 def copy_into(target: NDArray, src: object, stream: object, broadcast: bool = False) -> None:
+    if stream is None and _ext.copy_if_small(target, src):
+        return
     if target.readonly:
         raise InvalidValueError(f"cannot copy to {target!r}: it is read-only")
     may_convert = not is_ndarray(src)

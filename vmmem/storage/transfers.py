@@ -145,6 +145,9 @@ def _may_overlap(a: NDArray, b: NDArray) -> bool:
     """
     if a.is_contiguous and b.is_contiguous:
         return abs(a.data_ptr - b.data_ptr) < a.nbytes
+    lower, upper = sorted((a.storage, b.storage), key=lambda storage: storage.data_ptr)
+    if lower.data_ptr + lower.nbytes <= upper.data_ptr:
+        return False
     return host_copies.overlaps(addresses_of(a), addresses_of(b))
 
 

@@ -63,6 +63,7 @@ def connect() -> None:
         array_class=NDArray,
         device_class=Device,
         stream_class=Stream,
+        numpy_array_class=np.ndarray,
         value_error=errors.InvalidValueError,
         type_error=errors.InvalidTypeError,
         index_error=errors.InvalidIndexError,

@@ -107,7 +107,7 @@ typedef struct {
 /* What the extension needs from the Python package; see vmmem/storage/wiring.py. */
 extern struct package {
     PyObject *naive_class, *pooled_class, *buffer_class, *storage_class, *array_class;
-    PyObject *device_class, *stream_class;
+    PyObject *device_class, *stream_class, *numpy_array_class;
     PyObject *value_error, *type_error, *index_error, *buffer_error, *error_for_status;
     PyObject *elements, *find_element, *element_of_code, *default_dtype;
     PyObject *work_stream, *order_work_stream, *place_result, *allocate_result;
@@ -306,6 +306,10 @@ Py_ssize_t array_length(NDArray *array);
 /* ---- reshape.c ---- */
 
 PyObject *array_reshape(NDArray *array, PyObject *const *args, Py_ssize_t nargs);
+
+/* ---- small_copies.c ---- */
+
+PyObject *py_copy_if_small(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 
 /* ---- backend.c ---- */
 

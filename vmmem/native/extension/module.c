@@ -17,15 +17,16 @@ static PyObject *py_configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
         const char *name;
         PyObject **slot;
     } slots[] = {
-        SLOT(naive_class),       SLOT(pooled_class),      SLOT(buffer_class),
-        SLOT(storage_class),     SLOT(array_class),       SLOT(device_class),
-        SLOT(value_error),       SLOT(type_error),        SLOT(buffer_error),
-        SLOT(error_for_status),  SLOT(elements),          SLOT(find_element),
-        SLOT(default_dtype),     SLOT(allocator_objects), SLOT(defaults),
-        SLOT(get_overrides),     SLOT(choose_allocator),  SLOT(allocate_storage),
-        SLOT(huge_page_switch),  SLOT(stream_class),      SLOT(streams_of_block),
-        SLOT(index_error),       SLOT(element_of_code),   SLOT(work_stream),
-        SLOT(order_work_stream), SLOT(place_result),      SLOT(allocate_result),
+        SLOT(naive_class),      SLOT(pooled_class),      SLOT(buffer_class),
+        SLOT(storage_class),    SLOT(array_class),       SLOT(device_class),
+        SLOT(value_error),      SLOT(type_error),        SLOT(buffer_error),
+        SLOT(error_for_status), SLOT(elements),          SLOT(find_element),
+        SLOT(default_dtype),    SLOT(allocator_objects), SLOT(defaults),
+        SLOT(get_overrides),    SLOT(choose_allocator),  SLOT(allocate_storage),
+        SLOT(huge_page_switch), SLOT(stream_class),      SLOT(streams_of_block),
+        SLOT(index_error),      SLOT(numpy_array_class), SLOT(element_of_code),
+        SLOT(work_stream),      SLOT(order_work_stream), SLOT(place_result),
+        SLOT(allocate_result),
     };
     for (size_t index = 0; index < sizeof slots / sizeof *slots; index++) {
         PyObject *value = keywords ? PyDict_GetItemString(keywords, slots[index].name) : NULL;
@@ -73,6 +74,7 @@ static PyMethodDef functions[] = {
     {"allocate_storage", py_allocate_storage, METH_VARARGS, NULL},
     {"borrow", py_borrow, METH_VARARGS, NULL},
     {"strided_view", py_strided_view, METH_VARARGS, NULL},
+    {"copy_if_small", AS_METHOD(py_copy_if_small), METH_FASTCALL, NULL},
     {"export_capsule", py_export_capsule, METH_VARARGS, NULL},
     {"capsule_device", py_capsule_device, METH_O, NULL},
     {"import_capsule", py_import_capsule, METH_VARARGS, NULL},
