@@ -132,6 +132,23 @@ def creates(targets: Targets) -> None:
     targets.at_most(f"{label}: creates for each page", counts[VMMEM] * PAGE / (blocks * size), 0.25)
 
 
+def sleep(targets: Targets) -> None:
+    rows, steps = [], {}
+    for keep in True, False:
+        label = f"keep={keep}"
+        held, freed, steps[f"sleep, {label}"], steps[f"wake, {label}"] = with_room(
+            work.sleep_and_wake, keep
+        )
+        rows.append([label, str(held // MIB), str(freed // MIB), f"{freed / held:.1%}"])
+        targets.at_least(f"sleep, {label}: share of the pool that is free", freed / held, 0.98)
+    title = "GPT-2 medium's weights in a budget, put to sleep"
+    table(title, ("work", "pool MiB", "freed MiB", "share"), rows)
+    names = sorted(reduce(operator.or_, steps.values()))
+    rows = [[name, *(str(made[name]) for made in steps.values())] for name in names]
+    rows.append(["all", *(str(made.total()) for made in steps.values())])
+    table("Driver calls", ("call", *steps), rows)
+
+
 def empty(targets: Targets) -> None:
     sizes = {"4 B": 4, "64 KiB": 64 * KIB, "4 MiB": 4 * MIB, "256 MiB": 256 * MIB}
     cases = {label: partial(work.tensor, size=size) for label, size in sizes.items()}
@@ -164,7 +181,8 @@ def holes(targets: Targets) -> None:
 
 
 PARTS: dict[str, Callable[[Targets], None]] = {
-    part.__name__: part for part in (calls, reserved, workloads, smallest, creates, empty, holes)
+    part.__name__: part
+    for part in (calls, reserved, workloads, smallest, creates, sleep, empty, holes)
 }
 
 

@@ -113,6 +113,33 @@ def creates(name: str, blocks: int, size: int) -> int:
     return int(calls["cuMemCreate"] + calls["cuMemAlloc"])
 
 
+# ---- Sleep ----
+
+
+def _gpt2_medium() -> list[Any]:
+    """Its 355 million float32 parameters, in tensors of the published shapes."""
+    layers, width, vocabulary, positions = 24, 1024, 50257, 1024
+    norm: list[tuple[int, ...]] = [(width,), (width,)]
+    shapes = [(vocabulary, width), (positions, width)] + norm * (2 * layers + 1)
+    for inputs, outputs in [(1, 3), (1, 1), (1, 4), (4, 1)] * layers:
+        shapes += [(inputs * width, outputs * width), (outputs * width,)]
+    return [torch.empty(shape, device="cuda:0") for shape in shapes]
+
+
+def sleep_and_wake(keep: bool) -> tuple[int, int, Counter[str], Counter[str]]:
+    """The pool's bytes, those that the device gets back, and the driver calls of each step."""
+    pool = vmmem.PooledAllocator("cuda:0")
+    with vmmem.use_allocator(pool, hosts=True):
+        _weights = _gpt2_medium()
+    reserved, (free_awake, _) = pool.stats().reserved_bytes, torch.cuda.mem_get_info()
+    with simulator.counting_calls() as sleeping:
+        pool.sleep(keep)
+    free_asleep, _ = torch.cuda.mem_get_info()
+    with simulator.counting_calls() as waking:
+        pool.wake()
+    return reserved, free_asleep - free_awake, Counter(sleeping), Counter(waking)
+
+
 # ---- Timing ----
 
 Pair = Callable[[], object]

@@ -18,10 +18,12 @@ std::vector<vmmem_extent> list_extents(vmmem_allocator *allocator) {
 
 namespace {
 
+// A sleeping pool has no memory, and so no segments.
 std::vector<vmmem_extent> extents_in_order(const Allocators &allocators) {
     std::vector<vmmem_extent> extents;
     for (const auto &allocator : allocators)
-        std::ranges::copy(list_extents(allocator.get()), std::back_inserter(extents));
+        if (!vmmem_allocator_is_asleep(allocator.get()))
+            std::ranges::copy(list_extents(allocator.get()), std::back_inserter(extents));
     std::ranges::sort(extents, {}, &vmmem_extent::ptr);
     return extents;
 }
