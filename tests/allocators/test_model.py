@@ -39,6 +39,8 @@ class Block:
     address: int
     contents: np.ndarray
     holders: list = field(default_factory=list)
+    max_nbytes: int | None = None
+    zeroes_growth: bool = False
 
 
 class Machine(RuleBasedStateMachine):
@@ -65,20 +67,19 @@ class Machine(RuleBasedStateMachine):
         block.holders = [other for other in block.holders if other is not holder]
         self.blocks = [other for other in self.blocks if other.holders]
 
+    def synchronize(self):
+        for stream in filter(None, self.streams):
+            stream.synchronize()
+
     def add(self, make, nbytes, alignment=64, expected=None):
         try:
             holder = make()
         except vmmem.OutOfMemoryError:
-            # A pool may lose up to two pages around each block; a naive allocator loses nothing.
-            pooled = self.allocator.type == vmmem.AllocatorType.POOLED
-            slack = pooled * 2 * PAGE * (len(self.blocks) + 1)
-            assert self.limit is not None
-            assert self.live_bytes() + nbytes + slack > self.limit or self.on_segments()
-            return
+            self.assert_rightly_refused(nbytes)
+            return None
         address = holder.data if isinstance(holder, vmmem.Buffer) else holder.data_ptr
         assert address % max(alignment, 64) == 0
-        for stream in filter(None, self.streams):
-            stream.synchronize()
+        self.synchronize()
         if expected is not None:
             assert np.array_equal(read(self.device, address, nbytes), expected)
         self.allocs += 1
@@ -86,6 +87,17 @@ class Machine(RuleBasedStateMachine):
         write(self.device, address, contents)
         self.blocks.append(Block(address, contents, [holder]))
         self.peak = max(self.peak, self.live_bytes())
+        return self.blocks[-1]
+
+    def assert_rightly_refused(self, more):
+        # A pool may lose up to two pages around each block; a naive allocator loses nothing.
+        pooled = self.allocator.type == vmmem.AllocatorType.POOLED
+        slack = pooled * 2 * PAGE * (len(self.blocks) + 1)
+        assert self.limit is not None
+        assert self.live_bytes() + more + slack > self.limit or self.on_segments()
+
+    def has_paging(self):
+        return self.allocator.type == vmmem.AllocatorType.POOLED and not self.on_segments()
 
     def on_segments(self):
         return self.device not in (vmmem.cpu(), vmmem.cuda(0))
@@ -111,6 +123,72 @@ class Machine(RuleBasedStateMachine):
             return getattr(self.allocator, how)(*arguments, zero=zero, **options)
 
         self.add(make, nbytes, alignment, np.zeros(nbytes, np.uint8) if zero else None)
+
+    @precondition(has_paging)
+    @rule(nbytes=SIZES, headroom=SIZES, alignment=ALIGNMENTS, zero=st.booleans(), stream=PICK)
+    def allocate_growable(self, nbytes, headroom, alignment, zero, stream):
+        most, stream = nbytes + 2 * headroom, self.streams[stream % len(self.streams)]
+        block = self.add(
+            lambda: self.allocator.storage(
+                nbytes, alignment, zero=zero, stream=stream, max_nbytes=most
+            ),
+            *(nbytes, alignment, np.zeros(nbytes, np.uint8) if zero else None),
+        )
+        if block:
+            block.max_nbytes, block.zeroes_growth = most, zero
+
+    def growables(self):
+        return [pair for pair in self.holders(vmmem.Storage) if pair[0].max_nbytes is not None]
+
+    @precondition(growables)
+    @rule(index=PICK, nbytes=SIZES)
+    def resize(self, index, nbytes):
+        block, storage = self.growables()[index % len(self.growables())]
+        nbytes, former = min(nbytes, block.max_nbytes), len(block.contents)
+        if nbytes < former and len(block.holders) > 1:
+            with pytest.raises(ValueError, match="cannot shrink"):
+                storage.resize(nbytes)
+            return
+        try:
+            storage.resize(nbytes)
+        except vmmem.OutOfMemoryError:
+            self.assert_rightly_refused(nbytes - former)
+            return
+        self.synchronize()
+        added = np.full(max(nbytes - former, 0), index % 255 + 1, np.uint8)
+        if block.zeroes_growth:
+            assert not read(self.device, block.address + former, len(added)).any()
+        write(self.device, block.address + former, added)
+        block.contents = np.concatenate([block.contents[:nbytes], added])
+        self.peak = max(self.peak, self.live_bytes())
+
+    @precondition(has_paging)
+    @rule(keep=st.booleans(), drops=st.lists(PICK, max_size=2))
+    def sleep_and_wake(self, keep, drops):
+        keep = keep and self.device != vmmem.cpu()
+        self.allocator.sleep(keep)
+        for index in drops[: len(self.blocks)]:
+            self.drop(index)
+        self.allocator.check()
+        assert self.allocator.stats()[:2] == (self.live_bytes(), 0)
+        self.allocator.wake()
+        for block in [] if keep else self.blocks:
+            write(self.device, block.address, block.contents)
+
+    @precondition(lambda self: self.limit is not None)
+    @rule(nbytes=SIZES)
+    def allocate_and_evict(self, nbytes):
+        def evict(asked):
+            assert asked == nbytes
+            self.assert_rightly_refused(nbytes)
+            had_blocks = bool(self.blocks)
+            if had_blocks:
+                self.drop(0)
+            return had_blocks
+
+        self.allocator.on_out_of_memory = evict
+        assert self.add(lambda: self.allocator.storage(nbytes), nbytes) or not self.blocks
+        self.allocator.on_out_of_memory = None
 
     @precondition(lambda self: self.blocks)
     @rule(index=PICK)
@@ -251,7 +329,8 @@ def test_against_the_model(kind, device):
     def make_allocator():
         return kind(device, backend=EventfulBackend() if device == "12:0" else None)
 
-    examples = 150 if (kind, device) == (vmmem.PooledAllocator, "cpu") else 25
+    pooled = kind is vmmem.PooledAllocator
+    examples = {"cpu": 150, "cuda:0": 50}.get(device, 25) if pooled else 25
     run_state_machine_as_test(
         lambda: Machine(make_allocator),
         settings=settings(

@@ -156,9 +156,7 @@ def test_waking_makes_bundles_again(gpu_pool):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(
-    ("name", "times"), [("", 1), ("cuMemUnmap", 2), ("cuMemUnmap", 99)]
-)
+@pytest.mark.parametrize(("name", "times"), [("", 1), ("cuMemUnmap", 2), ("cuMemUnmap", 99)])
 def test_every_driver_call_of_a_sleep_and_a_wake_may_fail(gpu_pool, name, times):
     gpu_pool.release()
     free = free_bytes()

@@ -120,8 +120,74 @@ static void blocks(vmmem_allocator_type type, size_t size) {
     EXPECT(calls == 1);
 }
 
+static void growable_blocks(void) {
+    vmmem_allocator *pool;
+    vmmem_block *block;
+    void *ptr, *fixed;
+    OK(vmmem_allocator_create(CPU, VMMEM_POOLED, &pool));
+    OK(vmmem_alloc(pool, 1 << 20, 64, 0, NULL, &fixed));
+    EXPECT(vmmem_resize(pool, fixed, 1) == VMMEM_INVALID_ARGUMENT);
+    OK(vmmem_alloc_growable(pool, 0, 1 << 30, 64, VMMEM_ZERO, NULL, &ptr));
+    EXPECT(vmmem_owner_of(ptr) == pool);
+    for (size_t index = 1, had = 0; index < sizeof SIZES / sizeof *SIZES; had = SIZES[index++]) {
+        OK(vmmem_resize(pool, ptr, SIZES[index]));
+        EXPECT(((char *)ptr)[had] == 0 && (!had || ((char *)ptr)[had - 1] == 7));
+        memset(ptr, 7, SIZES[index]);
+        EXPECT(vmmem_allocator_base_ptr(pool, (char *)ptr + SIZES[index] - 1) == ptr);
+    }
+    EXPECT(vmmem_resize(pool, (char *)ptr + 64, 1) == VMMEM_INVALID_POINTER);
+
+    OK(vmmem_block_adopt(pool, ptr, &block));
+    vmmem_block_ref(block);
+    EXPECT(vmmem_block_resize(block, 9) == VMMEM_INVALID_ARGUMENT);
+    vmmem_block_unref(block);
+    OK(vmmem_block_resize(block, 9));
+    EXPECT(vmmem_block_size(block) == 9 && vmmem_block_max_size(block) == 1 << 30);
+    OK(vmmem_block_detach(block, &ptr));
+    OK(vmmem_realloc(pool, ptr, 1 << 20, &ptr)); /* which gives an ordinary block */
+    EXPECT(((char *)ptr)[8] == 7 && vmmem_resize(pool, ptr, 1) == VMMEM_INVALID_ARGUMENT);
+    OK(vmmem_allocator_check(pool));
+    OK(vmmem_free(pool, ptr));
+    OK(vmmem_free(pool, fixed));
+    vmmem_allocator_unref(pool);
+}
+
+static bool free_the_victim(void *context, vmmem_allocator *allocator, size_t nbytes) {
+    void **victim = context, *ptr;
+    EXPECT(vmmem_alloc(allocator, nbytes, 64, 0, NULL, &ptr) == VMMEM_OUT_OF_MEMORY);
+    bool had_one = *victim;
+    OK(vmmem_free(allocator, *victim));
+    *victim = NULL;
+    return had_one;
+}
+
+static void eviction_and_sleep(void) {
+    vmmem_allocator *pool;
+    void *victim, *ptr, *refused;
+    OK(vmmem_allocator_create(CPU, VMMEM_POOLED, &pool));
+    OK(vmmem_allocator_set_limit(pool, 8 << 20));
+    OK(vmmem_alloc(pool, 5 << 20, 64, 0, NULL, &victim));
+    vmmem_allocator_on_out_of_memory(pool, free_the_victim, &victim);
+    OK(vmmem_alloc(pool, 5 << 20, 64, 0, NULL, &ptr));
+    EXPECT(!victim && vmmem_alloc(pool, 5 << 20, 64, 0, NULL, &refused) == VMMEM_OUT_OF_MEMORY);
+
+    void *mallocs = vmmem_exempt_alloc(pool, 1 << 20, 64, 0);
+    EXPECT(!mallocs || vmmem_allocator_sleep(pool, false) == VMMEM_INVALID_ARGUMENT);
+    vmmem_exempt_free(mallocs);
+    OK(vmmem_allocator_sleep(pool, false));
+    EXPECT(vmmem_allocator_is_asleep(pool) && !vmmem_exempt_alloc(pool, 1 << 20, 64, 0));
+    EXPECT(vmmem_realloc(pool, ptr, 1 << 20, &refused) == VMMEM_DEVICE_ERROR);
+    OK(vmmem_allocator_wake(pool));
+    memset(ptr, 1, 5 << 20);
+    OK(vmmem_allocator_check(pool));
+    OK(vmmem_free(pool, ptr));
+    vmmem_allocator_unref(pool);
+}
+
 int main(void) {
     raw_calls();
+    growable_blocks();
+    eviction_and_sleep();
     a_pool_resizes_in_place();
     for (vmmem_allocator_type type = VMMEM_NAIVE; type <= VMMEM_POOLED; type++) {
         for (size_t index = 0; index < sizeof SIZES / sizeof *SIZES; index++) {

@@ -78,6 +78,20 @@ static void damage_a_pool(void) {
     }
 }
 
+static void damage_a_growable_block(void) {
+    void *ptr;
+    OK(vmmem_allocator_create(CPU, VMMEM_POOLED, &allocator));
+    OK(vmmem_alloc_growable(allocator, 5 * MIB, 20 * MIB, 64, 0, NULL, &ptr));
+    OK(vmmem_resize(allocator, ptr, MIB));
+    struct pool *pool = as_pool(allocator->innermost);
+    struct span *block = as_span(address_map_get(pool->map, (uintptr_t)ptr));
+    DAMAGE(block->beyond_max, 20 * MIB);
+    DAMAGE(block->range->pages[1].idle_run, 1);
+    DAMAGE(block->range->pages[0].asleep, true);
+    OK(vmmem_allocator_sleep(allocator, false));
+    DAMAGE(pool->pages.sleeping, 0);
+}
+
 static void damage_a_naive_allocator_with_streams(void) {
     OK(vmmem_allocator_create((vmmem_device){VMMEM_CUDA, 0}, VMMEM_NAIVE, &allocator));
     uintptr_t start = (uintptr_t)take(100);
@@ -92,6 +106,7 @@ static void damage_a_naive_allocator_with_streams(void) {
 
 int main(void) {
     damage_a_pool();
+    damage_a_growable_block();
     damage_a_naive_allocator_with_streams();
     printf("%d\n", kinds);
     return 0;

@@ -159,6 +159,43 @@ static void grow(vmmem_allocator *allocator, struct held *held, size_t size) {
     OK(vmmem_allocator_check(allocator));
 }
 
+static void resize_in_place(vmmem_allocator *pool, struct held *held, size_t size) {
+    size_t former = held->size;
+    size = succeeded(vmmem_resize(pool, held->data, size)) ? size : former;
+    held->size = size < former ? size : former;
+    visit(pool, *held, held->mark, held->mark);
+    held->size = size;
+    visit(pool, *held, -1, held->mark);
+    OK(vmmem_allocator_check(pool));
+}
+
+static bool ask_once_more(void *asked, vmmem_allocator *allocator, size_t nbytes) {
+    (void)allocator, (void)nbytes;
+    return (*(bool *)asked = !*(bool *)asked);
+}
+
+/* It comes last, because the pool loses its contents. */
+static void grow_and_sleep(vmmem_allocator *pool, void *stream, void *other) {
+    static bool asked;
+    void *data;
+    vmmem_allocator_on_out_of_memory(pool, ask_once_more, &asked);
+    drop(pool, take(pool, 3 * MIB, 0, stream));
+    if (!succeeded(vmmem_alloc_growable(pool, 0, 64 * MIB, 64, 0, stream, &data)))
+        return;
+    struct held held = {data, 0, 0x33};
+    if (other)
+        succeeded(vmmem_record_stream(pool, data, other));
+    resize_in_place(pool, &held, 5 * MIB);
+    resize_in_place(pool, &held, MIB);
+    bool on_device = vmmem_allocator_get_device(pool).type == VMMEM_CUDA;
+    succeeded(vmmem_allocator_sleep(pool, on_device));
+    OK(vmmem_allocator_check(pool));
+    if (succeeded(vmmem_allocator_wake(pool)))
+        visit(pool, held, -1, 0xff);
+    OK(vmmem_allocator_check(pool));
+    OK(vmmem_free(pool, data));
+}
+
 /* An exempt block is never refused with a message. It is simply not given, or not resized. */
 static void use_an_exempt_block(vmmem_allocator *pool) {
     struct held held = {vmmem_exempt_alloc(pool, 5 * MIB, 64, VMMEM_ZERO), 5 * MIB, 0x5a};
@@ -232,6 +269,8 @@ static void exercise(vmmem_device device, vmmem_allocator_type type, void *strea
         drop(allocator, row[index]);
     drop(allocator, small[0]);
     drop(allocator, small[1]);
+    if (type == VMMEM_POOLED && device.type != VMMEM_PINNED)
+        grow_and_sleep(allocator, stream, other);
     vmmem_allocator_unref(allocator);
     vmmem_block_unref(block);
 }

@@ -93,10 +93,30 @@ static void resize_a_block(vmmem_allocator *allocator, uint64_t *random) {
         OK(vmmem_free(allocator, memory));
 }
 
+/* The same in place. Each page gets a word, so that one which another thread took would show. */
+static void resize_a_growable_block(uint64_t *random) {
+    enum { MOST_WORDS = MIB, STEP = MOST_WORDS / 8 };
+    void *memory;
+    OK(vmmem_alloc_growable(pool, 0, MOST_WORDS * sizeof(uint64_t), 64, 0, NULL, &memory));
+    uint64_t *block = memory, mark = *random;
+    for (size_t step = 0, had = 0; step < 4; step++) {
+        size_t words = next_random(random) % MOST_WORDS;
+        OK(vmmem_resize(pool, block, words * sizeof(uint64_t)));
+        for (size_t word = 0; word < words; word += STEP) {
+            EXPECT(word >= had || block[word] == mark + word);
+            block[word] = mark + word;
+        }
+        had = words;
+    }
+    OK(vmmem_free(pool, block));
+}
+
 static void swap_blocks(vmmem_allocator *allocator, uint64_t *random, int count) {
     for (int round = 0; round < count; round++) {
         if (next_random(random) % 500 == 0)
             resize_a_block(allocator, random);
+        if (next_random(random) % 5000 == 0)
+            resize_a_growable_block(random);
         uint64_t *block = make_block(allocator, random);
         check_and_free(atomic_exchange(&shelf[next_random(random) % SHELF], block));
     }
