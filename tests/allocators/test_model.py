@@ -125,9 +125,9 @@ class Machine(RuleBasedStateMachine):
         self.add(make, nbytes, alignment, np.zeros(nbytes, np.uint8) if zero else None)
 
     @precondition(has_paging)
-    @rule(nbytes=SIZES, headroom=SIZES, alignment=ALIGNMENTS, zero=st.booleans(), stream=PICK)
-    def allocate_growable(self, nbytes, headroom, alignment, zero, stream):
-        most, stream = nbytes + 2 * headroom, self.streams[stream % len(self.streams)]
+    @rule(nbytes=SIZES, room=SIZES, alignment=ALIGNMENTS, zero=st.booleans(), stream=PICK)
+    def allocate_growable(self, nbytes, room, alignment, zero, stream):
+        most, stream = nbytes + 2 * room, self.streams[stream % len(self.streams)]
         block = self.add(
             lambda: self.allocator.storage(
                 nbytes, alignment, zero=zero, stream=stream, max_nbytes=most

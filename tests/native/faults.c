@@ -174,7 +174,6 @@ static bool ask_once_more(void *asked, vmmem_allocator *allocator, size_t nbytes
     return (*(bool *)asked = !*(bool *)asked);
 }
 
-/* It comes last, because the pool loses its contents. */
 static void grow_and_sleep(vmmem_allocator *pool, void *stream, void *other) {
     static bool asked;
     void *data;
@@ -269,17 +268,25 @@ static void exercise(vmmem_device device, vmmem_allocator_type type, void *strea
         drop(allocator, row[index]);
     drop(allocator, small[0]);
     drop(allocator, small[1]);
-    if (type == VMMEM_POOLED && device.type != VMMEM_PINNED)
-        grow_and_sleep(allocator, stream, other);
     vmmem_allocator_unref(allocator);
     vmmem_block_unref(block);
 }
 
-static bool with_cuda;
+/* Each failure takes a whole run, so two short workloads are quicker than one long one. */
+static bool with_cuda, with_growth;
 static void *streams[2];
 
 /* On a thread of its own, whose exit frees its caches. */
 static void *workload(void *unused) {
+    vmmem_allocator *pool;
+    if (with_growth) {
+        vmmem_device device = {with_cuda ? VMMEM_CUDA : VMMEM_CPU, 0};
+        if (succeeded(vmmem_allocator_create(device, VMMEM_POOLED, &pool))) {
+            grow_and_sleep(pool, streams[0], streams[1]);
+            vmmem_allocator_unref(pool);
+        }
+        return unused;
+    }
     for (vmmem_allocator_type type = VMMEM_NAIVE; type <= VMMEM_POOLED; type++) {
         if (!with_cuda) {
             exercise(CPU, type, NULL, NULL);
@@ -381,8 +388,13 @@ int main(int argc, char **argv) {
         run_workload(); /* the device and its spare events are kept for good, too */
     }
     const char *call = with_cuda ? "malloc" : argv[1];
-    long calls = try_every(trial, call);
-    keep_failing = true;
-    try_every(trial, call);
+    long calls = 0;
+    for (int round = 0; round < 4; round++) {
+        keep_failing = round % 2;
+        with_growth = round / 2;
+        long tried = try_every(trial, call);
+        calls = round ? calls : tried;
+        EXPECT(tried || strcmp(call, "mincore") == 0 || strcmp(call, "pthread_create") == 0);
+    }
     return printf("%ld\n", calls) < 0;
 }

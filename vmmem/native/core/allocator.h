@@ -42,8 +42,8 @@ struct vmmem_allocator {
     size_t exempt_bytes;      /* with their padding */
     size_t exempt_live_bytes; /* as requested */
     struct decay decay;
-    vmmem_out_of_memory_handler handler;
-    void *handler_context;
+    vmmem_out_of_memory_callback callback;
+    void *callback_context;
     bool permanent; /* set by vmmem_allocator_keep_handle */
     bool disposed;
 };

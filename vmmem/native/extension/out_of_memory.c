@@ -51,7 +51,7 @@ int allocator_set_callback(Allocator *allocator, PyObject *function, void *Py_UN
     former = allocator->on_out_of_memory;
     allocator->on_out_of_memory = Py_XNewRef(function);
     UNLOCK();
-    /* The handler is never removed, which could undo another thread's assignment. */
+    /* The library is never told of a removal, which could undo another thread's assignment. */
     if (function) {
         struct cleanup cleanup = cleanup_begin(true);
         vmmem_allocator_on_out_of_memory(allocator->handle, handle_out_of_memory, NULL);

@@ -147,8 +147,8 @@ typedef struct vmmem_extent {
 typedef void (*vmmem_deleter)(void *context, void *data);
 
 /** See :c:func:`vmmem_allocator_on_out_of_memory`. Returns whether to try again. */
-typedef bool (*vmmem_out_of_memory_handler)(void *context, vmmem_allocator *allocator,
-                                            size_t nbytes);
+typedef bool (*vmmem_out_of_memory_callback)(void *context, vmmem_allocator *allocator,
+                                             size_t nbytes);
 
 /** The value for :c:member:`vmmem_backend.version`. */
 #define VMMEM_BACKEND_VERSION 1
@@ -405,7 +405,7 @@ vmmem_status vmmem_allocator_observe(vmmem_allocator *allocator, double seconds,
                                      bool (*observer)(void *context), void *context);
 
 /**
- * Have ``handler`` called when a request is about to fail for lack of memory, with the bytes that
+ * Have ``callback`` called when a request is about to fail for lack of memory, with the bytes that
  * it would add. NULL removes it, though a call that has begun may still use the former one.
  *
  * It runs on the thread of the request, with no lock held, and may call anything in this header.
@@ -414,7 +414,7 @@ vmmem_status vmmem_allocator_observe(vmmem_allocator *allocator, double seconds,
  * without freeing any of this allocator's bytes.
  */
 void vmmem_allocator_on_out_of_memory(vmmem_allocator *allocator,
-                                      vmmem_out_of_memory_handler handler, void *context);
+                                      vmmem_out_of_memory_callback callback, void *context);
 
 /** The number of requests that have failed with ``VMMEM_OUT_OF_MEMORY``. Takes no lock. */
 uint64_t vmmem_allocator_refusals(const vmmem_allocator *allocator);

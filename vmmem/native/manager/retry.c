@@ -6,7 +6,7 @@
 #include "manager/registry.h"
 #include "support/error.h"
 
-/* A handler that keeps asking for another try, while nothing is freed, is given up on. */
+/* A callback that keeps asking for another try, while nothing is freed, is given up on. */
 enum { FRUITLESS_TRIES = 1000 };
 
 /* ---- Giving up ---- */
@@ -61,40 +61,40 @@ vmmem_status fail_asleep(const vmmem_allocator *allocator) {
                 device_name(allocator->device).text);
 }
 
-/* ---- The user's handler ---- */
+/* ---- The user's callback ---- */
 
-/* The allocators whose handlers this thread is in. One handler may move data to another allocator,
- * whose own handler then makes room for it. */
-struct running_handler {
+/* The allocators whose callbacks this thread is in. One callback may move data to another
+ * allocator, whose own callback then makes room for it. */
+struct running_callback {
     const vmmem_allocator *allocator;
-    struct running_handler *outer;
+    struct running_callback *outer;
 };
 
-static THREAD_LOCAL struct running_handler *running_handlers;
+static THREAD_LOCAL struct running_callback *running_callbacks;
 
 /* Returns whether to try again. */
-static bool call_handler(vmmem_allocator *allocator, size_t nbytes) {
-    for (struct running_handler *running = running_handlers; running; running = running->outer)
+static bool call_callback(vmmem_allocator *allocator, size_t nbytes) {
+    for (struct running_callback *running = running_callbacks; running; running = running->outer)
         if (running->allocator == allocator)
             return false;
     allocator_lock(allocator);
-    vmmem_out_of_memory_handler handler = allocator->handler;
-    void *context = allocator->handler_context;
+    vmmem_out_of_memory_callback callback = allocator->callback;
+    void *context = allocator->callback_context;
     allocator_unlock(allocator);
-    if (!handler)
+    if (!callback)
         return false;
-    struct running_handler running = {allocator, running_handlers};
-    running_handlers = &running;
-    bool again = handler(context, allocator, nbytes);
-    running_handlers = running.outer;
+    struct running_callback running = {allocator, running_callbacks};
+    running_callbacks = &running;
+    bool again = callback(context, allocator, nbytes);
+    running_callbacks = running.outer;
     return again;
 }
 
 void vmmem_allocator_on_out_of_memory(vmmem_allocator *allocator,
-                                      vmmem_out_of_memory_handler handler, void *context) {
+                                      vmmem_out_of_memory_callback callback, void *context) {
     allocator_lock(allocator);
-    allocator->handler = handler;
-    allocator->handler_context = context;
+    allocator->callback = callback;
+    allocator->callback_context = context;
     allocator_unlock(allocator);
 }
 
@@ -150,10 +150,10 @@ NOINLINE vmmem_status retry(vmmem_allocator *allocator, struct request *request,
             return status;
         uint64_t live_before = live_bytes(allocator);
         if (fruitless == FRUITLESS_TRIES ||
-            !call_handler(allocator, saturating_sub(request->nbytes, request->former_nbytes)))
+            !call_callback(allocator, saturating_sub(request->nbytes, request->former_nbytes)))
             return fail_out_of_memory(allocator, request, cause);
         fruitless = live_bytes(allocator) < live_before ? 0 : fruitless + 1;
-        /* What the handler freed is used as it is, and not released first. */
+        /* What the callback freed is used as it is, and not released first. */
         request->last_effort_may_help = true;
     }
 }

@@ -107,7 +107,7 @@ static vmmem_status check_hole(struct pool *pool, const struct span *hole, struc
                : check_idle_runs(whole_pages(hole), hole->arena == &pool->shared, tally);
 }
 
-/* Between growable blocks, one run may lie across holes and headroom alike. */
+/* Between growable blocks, one run may lie across holes and their room to grow alike. */
 static vmmem_status check_between_growables(struct range *range, struct tally *tally) {
     struct window between = {range, 0, 0};
     for (const struct span *span = range->first; span; span = span->right) {

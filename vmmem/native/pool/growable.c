@@ -1,11 +1,11 @@
 /* Growable blocks, which keep their address as they change size.
  *
  * Such a block's span is whole pages, enough for its largest size. Only the pages under its present
- * size are in use. The rest of the span is its *headroom*, whose pages are like those of a shared
- * hole: absent, or idle and there for anyone to take. So a block that grows where an earlier one
- * shrank or was freed finds its pages in place, and makes no call to the backend.
+ * size are in use. The rest of the span is its *room to grow*, whose pages are like those of a
+ * shared hole: absent, or idle and there for anyone to take. So a block that grows where an earlier
+ * one shrank or was freed finds its pages in place, and makes no call to the backend.
  *
- * These blocks have ranges of their own. Among the others, their headroom would keep ordinary
+ * These blocks have ranges of their own. Among the others, their room to grow would keep ordinary
  * blocks from the idle pages there, and a bundle could lie across the end of a block. */
 #include "pool/cache_table.h"
 #include "pool/pool.h"

@@ -165,7 +165,7 @@ static inline size_t growable_max_nbytes(const struct span *span) {
     return span->size - span->beyond_max;
 }
 
-/* The end of a span that is not free, leaving out a growable block's headroom. */
+/* The end of a span that is not free, leaving out a growable block's room to grow. */
 static inline uintptr_t used_end(const struct span *span) {
     return is_growable(span) ? span_start(span) + span->requested : span_end(span);
 }
