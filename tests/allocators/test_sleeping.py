@@ -1,5 +1,9 @@
 """What a sleeping pool refuses, and sleep on the CPU."""
 
+import copy
+import pickle
+
+import numpy as np
 import pytest
 from support import GIB, KIB, MIB, filled, holds, resident_bytes
 
@@ -31,6 +35,40 @@ def test_allocations_are_refused(any_pool):
     assert any_pool.refusals == 0
     any_pool.wake()
     assert holds(filled(any_pool, 64, 3), 3)
+
+
+@pytest.mark.parametrize("length", [8, MIB])
+def test_copies_are_refused_until_it_wakes(any_pool, length):
+    asleep = vmmem.zeros((4, length), "uint8", allocator=any_pool)
+    awake = vmmem.zeros((4, length), "uint8", any_pool.device)
+    on_host = vmmem.zeros((4, length), "uint8")
+    imported = vmmem.from_dlpack(asleep[1:])
+    copies = (
+        asleep.numpy,
+        imported.numpy,
+        asleep[::-1, ::2].numpy,
+        lambda: int(asleep[1, 1]),
+        lambda: asleep.copyfrom(np.ones((4, length), np.uint8)),
+        lambda: asleep.copyfrom(np.ones((4, length), np.int16)),
+        lambda: asleep.copyfrom(awake),
+        lambda: asleep.copyfrom(on_host),
+        lambda: awake.copyfrom(asleep),
+        lambda: on_host.copyfrom(asleep),
+        lambda: awake[:, ::2].copyfrom(asleep[:, 1::2]),
+        lambda: asleep.view(3, "uint4").copyfrom([1, 2, 3]),
+        lambda: asleep.copyto("cpu"),
+        lambda: vmmem.array(asleep),
+        lambda: pickle.dumps(asleep),
+        lambda: copy.deepcopy(asleep),
+    )
+    any_pool.sleep(keep=False)
+    for attempt in copies:
+        with pytest.raises(vmmem.DeviceError, match=f"its pool on {any_pool.device} is asleep"):
+            attempt()
+    assert holds(awake.copyfrom(on_host), 0)
+    any_pool.wake()
+    for attempt in copies:
+        attempt()
 
 
 def test_the_cpu_drops_the_contents_and_keeps_the_addresses(pool):

@@ -70,6 +70,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "allocator_compact": (c_size_t, c_void_p),
     "allocator_sleep": (_STATUS, c_void_p, c_bool),
     "allocator_wake": (_STATUS, c_void_p),
+    "check_awake": (_STATUS, CDevice, c_void_p),
     "allocator_check": (_STATUS, c_void_p),
     "allocator_summary": (None, c_void_p, c_char_p, c_size_t),
     "recording_start": (_STATUS, c_void_p, c_size_t, _OUT_POINTER),

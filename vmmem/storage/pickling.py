@@ -28,6 +28,7 @@ _ALIGNMENT = 64
 
 def reduce(array: NDArray, protocol: int) -> tuple[Any, ...]:
     plain = array if array.is_contiguous and array.device == cpu() else array.copyto(cpu())
+    transfers.prepare_host_access([plain], None)
     raw = plain.view(plain.nbytes, "uint8")
     payload = pickle.PickleBuffer(raw) if protocol >= 5 else bytes(memoryview(raw))
     return restore, (_FORMAT, array.shape, str(array.dtype), str(array.device), payload)

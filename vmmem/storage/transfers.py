@@ -13,6 +13,7 @@ import numpy as np
 from vmmem.devices import CUDA, PINNED, Device, cpu, is_host, pinned
 from vmmem.errors import DeviceError, InvalidValueError
 from vmmem.native import _ext
+from vmmem.native.binding import CDevice, lib
 from vmmem.storage import driver_copies, host_copies, ordering, packing, row_plans
 from vmmem.storage.host_views import address_of, addresses_of, element_bytes, raw_view
 from vmmem.streams import StreamRef, refuse_stream, resolve_stream
@@ -59,7 +60,9 @@ def is_stream_of(stream: object, device: Device) -> bool:
 
 
 def prepare_host_access(arrays: Sequence[NDArray], stream: object) -> None:
-    """Wait for the queued copies that may still use any of the arrays that are pinned."""
+    """Refuse arrays that sleep, and wait for queued copies that may still use pinned ones."""
+    for array in arrays:
+        lib.vmmem_check_awake(CDevice(*array.device), array.data_ptr)
     pinned_arrays = [array for array in arrays if array.device.type == PINNED]
     if not pinned_arrays:
         refuse_stream(stream, cpu())

@@ -1,4 +1,6 @@
 /* Copies and fills. */
+#include "backends/cuda_copies.h"
+
 #include "backends/cuda.h"
 #include "support/error.h"
 
@@ -21,8 +23,8 @@ static vmmem_status queue_copy(vmmem_device dst_device, cu_u64 dst, vmmem_device
     return CU(cuMemcpyPeerAsync, dst, to->context, src, from->context, nbytes, stream);
 }
 
-vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
-                             const void *src, size_t nbytes, int device_id, void *stream) {
+vmmem_status cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device, const void *src,
+                       size_t nbytes, int device_id, void *stream) {
     struct cuda_scope scope;
     TRY(cuda_enter_for_stream(device_id, stream, &scope));
     return cuda_leave(&scope, nbytes ? queue_copy(dst_device, (cu_u64)dst, src_device, (cu_u64)src,
@@ -60,9 +62,9 @@ static vmmem_status queue_rows(vmmem_device dst_device, char *dst, size_t dst_pi
     return VMMEM_OK;
 }
 
-vmmem_status vmmem_cuda_copy_rows(vmmem_device dst_device, void *dst, size_t dst_pitch,
-                                  vmmem_device src_device, const void *src, size_t src_pitch,
-                                  size_t width, size_t rows, int device_id, void *stream) {
+vmmem_status cuda_copy_rows(vmmem_device dst_device, void *dst, size_t dst_pitch,
+                            vmmem_device src_device, const void *src, size_t src_pitch,
+                            size_t width, size_t rows, int device_id, void *stream) {
     if (dst_pitch < width || src_pitch < width)
         return fail(VMMEM_INVALID_ARGUMENT,
                     "the pitches %zu and %zu must be at least the width %zu", dst_pitch, src_pitch,

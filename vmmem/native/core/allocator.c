@@ -4,6 +4,7 @@
 #include "backends/host_functions.h"
 
 THREAD_LOCAL volatile unsigned locks_held;
+atomic_size_t sleeping_allocators;
 
 enum { SECOND = 1000000000 }; /* in nanoseconds */
 
@@ -62,10 +63,17 @@ vmmem_allocator *allocator_new(struct backend *backend, vmmem_allocator_type typ
     return allocator;
 }
 
+bool allocator_set_asleep(vmmem_allocator *allocator, bool asleep) {
+    bool was_asleep = atomic_exchange(&allocator->asleep, asleep);
+    sleeping_allocators += (size_t)asleep - (size_t)was_asleep;
+    return was_asleep;
+}
+
 void allocator_delete(vmmem_allocator *allocator) {
     ASSERT_UNLOCKED(allocator);
     ASSERT(!allocator->holds && !allocator->deferred);
     decay_forget(allocator);
+    allocator_set_asleep(allocator, false);
     for (struct layer *layer = allocator->outermost, *inner; layer; layer = inner) {
         inner = layer->inner;
         if (layer->ops->destroy)

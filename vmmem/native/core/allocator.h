@@ -145,6 +145,12 @@ static inline void allocator_unlock_or_dispose(vmmem_allocator *allocator) {
         allocator_unlock_and_dispose_if_unused(allocator);
 }
 
+/* How many allocators sleep. While none does, a copy need not look up who owns its memory. */
+extern atomic_size_t sleeping_allocators;
+
+/* With the lock. Returns whether it slept before. */
+bool allocator_set_asleep(vmmem_allocator *allocator, bool asleep);
+
 /* The idle bytes that may be kept. With no references, nobody could release them later. */
 static inline size_t idle_allowance(const vmmem_allocator *allocator) {
     return allocator->references && !load_relaxed(&allocator->asleep) ? allocator->cache_limit : 0;

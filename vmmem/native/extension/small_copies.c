@@ -80,10 +80,15 @@ static NDArray *own_view(PyObject *array) {
     return (NDArray *)array_subscript((NDArray *)array, Py_Ellipsis);
 }
 
+static bool is_awake_on_cpu(const NDArray *array) {
+    return array_device(array).type == VMMEM_CPU &&
+           vmmem_check_awake(array_device(array), array->data) == VMMEM_OK;
+}
+
 static bool copy_from_array(const NDArray *target, PyObject *given) {
     NDArray *src = own_view(given);
     struct side from;
-    bool copied = src && src->element == target->element && array_device(src).type == VMMEM_CPU &&
+    bool copied = src && src->element == target->element && is_awake_on_cpu(src) &&
                   has_shape(target, src->ndim, src->shape) &&
                   copy_if_apart(target, describe(src, &from));
     Py_XDECREF((PyObject *)src);
@@ -117,7 +122,7 @@ PyObject *py_copy_if_small(PyObject *Py_UNUSED(module), PyObject *const *args, P
     bool copied =
         target && target->nbytes && target->nbytes <= MOST_BYTES &&
         element_bits(target->element) % 8 == 0 && !array_is_readonly(target) &&
-        array_device(target).type == VMMEM_CPU &&
+        is_awake_on_cpu(target) &&
         (kind == package.array_class ? copy_from_array : copy_from_numpy)(target, args[1]);
     Py_XDECREF((PyObject *)target);
     return clear_ordinary_exception() ? PyBool_FromLong(copied) : NULL;

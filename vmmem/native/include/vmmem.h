@@ -491,6 +491,12 @@ vmmem_status vmmem_allocator_wake(vmmem_allocator *pool);
 /** Whether the allocator sleeps. Takes no lock. */
 bool vmmem_allocator_is_asleep(const vmmem_allocator *allocator);
 
+/**
+ * Give ``VMMEM_DEVICE_ERROR`` if ``ptr`` lies in a block of a sleeping pool of that device. Any
+ * other pointer passes. While no pool sleeps, this takes no lock.
+ */
+vmmem_status vmmem_check_awake(vmmem_device device, const void *ptr);
+
 /** Verify every invariant, in time linear in the number of blocks, or give ``VMMEM_CORRUPT``. */
 vmmem_status vmmem_allocator_check(vmmem_allocator *allocator);
 
@@ -658,7 +664,7 @@ vmmem_status vmmem_cuda_stream_wait(int device_id, void *stream, int other_devic
 
 /**
  * Queue a copy on a stream of the device ``device_id``. The two ranges must not overlap. It
- * records no stream and waits for none.
+ * records no stream and waits for none. It refuses the memory of a sleeping pool.
  */
 vmmem_status vmmem_cuda_copy(vmmem_device dst_device, void *dst, vmmem_device src_device,
                              const void *src, size_t nbytes, int device_id, void *stream);

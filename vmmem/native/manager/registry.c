@@ -135,18 +135,30 @@ void registry_remove(vmmem_allocator *allocator) {
     pthread_mutex_unlock(&registry_lock);
 }
 
+struct search {
+    const void *ptr;
+    bool at_start;
+    const vmmem_device *asleep_on; /* if given, only this device's sleeping allocators are asked */
+};
+
+static bool is_worth_asking(const vmmem_allocator *allocator, const struct search *search) {
+    if (search->asleep_on)
+        return allocator->asleep && same_device(allocator->device, *search->asleep_on);
+    /* The start of such a pool's block is in process_map, where the caller has looked. */
+    return !(search->at_start && lock_may_wait_for_device(allocator));
+}
+
 /* Returns false if the search must start again. */
-static bool search_for_owner(const void *ptr, bool at_start, vmmem_allocator **owner) {
+static bool search_for_owner(const struct search *search, vmmem_allocator **owner) {
     for_each_allocator(allocator) {
         struct found_block block;
-        /* The start of such a pool's block is in process_map, where the caller has looked. */
-        if (at_start && lock_may_wait_for_device(allocator))
+        if (!is_worth_asking(allocator, search))
             continue;
         if (!registry_lock_allocator(allocator))
             return false;
-        bool found = allocator_find_locked(allocator, ptr, &block);
+        bool found = allocator_find_locked(allocator, search->ptr, &block);
         allocator_unlock(allocator);
-        if (found && !block.exempt && (!at_start || block.base == ptr)) {
+        if (found && !block.exempt && (!search->at_start || block.base == search->ptr)) {
             *owner = allocator;
             break;
         }
@@ -154,13 +166,21 @@ static bool search_for_owner(const void *ptr, bool at_start, vmmem_allocator **o
     return true;
 }
 
-vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
+static vmmem_allocator *find_owner(struct search search) {
     vmmem_allocator *owner = NULL;
     pthread_mutex_lock(&registry_lock);
-    while (!search_for_owner(ptr, at_start, &owner))
+    while (!search_for_owner(&search, &owner))
         continue;
     pthread_mutex_unlock(&registry_lock);
     return owner;
+}
+
+vmmem_allocator *registry_find_owner(const void *ptr, bool at_start) {
+    return find_owner((struct search){.ptr = ptr, .at_start = at_start});
+}
+
+bool registry_owner_sleeps(vmmem_device device, const void *ptr) {
+    return sleeping_allocators && find_owner((struct search){.ptr = ptr, .asleep_on = &device});
 }
 
 /* Steps through the list with a hold on each allocator rather than with the lock, so that the

@@ -18,6 +18,9 @@ void registry_remove(vmmem_allocator *allocator);
  * there. */
 vmmem_allocator *registry_find_owner(const void *ptr, bool at_start);
 
+/* Whether `ptr` is in a live block of one of the device's allocators, and that one is asleep. */
+bool registry_owner_sleeps(vmmem_device device, const void *ptr);
+
 /* Releases the idle memory of one device's allocators, or of all if it is NULL. */
 size_t registry_release(const vmmem_device *device);
 

@@ -48,3 +48,10 @@ vmmem_status vmmem_allocator_wake(vmmem_allocator *pool) {
 }
 
 bool vmmem_allocator_is_asleep(const vmmem_allocator *allocator) { return allocator->asleep; }
+
+vmmem_status vmmem_check_awake(vmmem_device device, const void *ptr) {
+    if (!registry_owner_sleeps(device, ptr))
+        return VMMEM_OK;
+    return fail(VMMEM_DEVICE_ERROR, "cannot use the memory at %p, because its pool on %s is asleep",
+                ptr, device_name(device).text);
+}

@@ -293,7 +293,8 @@ bool pool_claim_window(struct pool *pool, struct window window, size_t more,
 
 vmmem_status pool_claim_idle_first(struct pool *pool, struct request *request, struct window window,
                                    struct expectation expected) {
-    struct claim claim = {.limit = pool_page_limit(pool), .expected = expected};
+    struct claim claim = {
+        .limit = pool_page_limit(pool), .expected = expected, .skips_reviews = true};
     size_t absent = pages_count_absent(window);
     request->over_limit = pages_needed(pool, window) > claim.limit;
     if (request->over_limit || (absent && request->effort == EFFORT_WARM))

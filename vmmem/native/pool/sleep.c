@@ -43,13 +43,13 @@ vmmem_status pool_sleep(struct layer *layer, bool keep) {
     if (allocator->exempt_bytes)
         return fail(VMMEM_INVALID_ARGUMENT,
                     "cannot put this pool to sleep: it serves malloc, whose blocks would be lost");
-    bool was_asleep = atomic_exchange(&allocator->asleep, true);
+    bool was_asleep = allocator_set_asleep(allocator, true);
     allocator_shrink(allocator, 0);
     if (!keep) {
         drop_contents(pool);
     } else if (!was_asleep) {
         vmmem_status status = save_contents(pool);
-        allocator->asleep = status == VMMEM_OK;
+        allocator_set_asleep(allocator, status == VMMEM_OK);
         TRY(status);
     }
     give_memory_back(pool);
@@ -92,6 +92,6 @@ vmmem_status pool_wake(struct layer *layer, struct request *request) {
     }
     ASSERT(!pool->pages.sleeping);
     drop_contents(pool);
-    layer->allocator->asleep = false;
+    allocator_set_asleep(layer->allocator, false);
     return VMMEM_OK;
 }

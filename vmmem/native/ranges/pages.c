@@ -257,7 +257,7 @@ static void choose_backing(struct page_store *store, struct window window,
         enum verdict verdict = VERDICT_KEEP;
         if (page->state != PAGE_RESIDENT)
             page_reset(page, huge ? BACKING_ADVISED : BACKING_SMALL);
-        else if (!page_reuse_if_not_due(page, huge))
+        else if (!claim->skips_reviews && !page_reuse_if_not_due(page, huge))
             verdict = page_review(window.range, index, &claim->expected, &store->promotions);
         if (verdict == VERDICT_PROMOTE && claim->fill != FILL_FRESH)
             promote(store, (struct window){window.range, index, index + 1});

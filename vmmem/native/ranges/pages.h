@@ -38,6 +38,7 @@ struct claim {
     size_t limit;     /* never have more */
     size_t bundle_pages; /* if above 1, the block's inner pages may be bundles of up to so many */
     struct expectation expected;
+    bool skips_reviews; /* idle pages are taken as they are, because a review takes up to 0.2 ms */
 };
 
 void idle_list_init(struct idle_list *list, size_t *total);
