@@ -1,10 +1,13 @@
 """The public API against a simple model, with every invariant checked after each step."""
 
 import pickle
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
+import weight_files
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -30,6 +33,8 @@ SIZES = st.one_of(
 ALIGNMENTS = st.sampled_from([1, 64, 512, 4 * KIB, 64 * KIB, PAGE])
 DTYPES = st.sampled_from(["uint8", "float32", "int64", "bfloat16", "int4", "int16x3"])
 PICK = st.integers(0, 1000)
+BOUNDS = st.none() | st.integers(-9, 9)
+SLICES = st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([1, 2, -1, -3]))
 
 
 @dataclass
@@ -110,7 +115,7 @@ class Machine(RuleBasedStateMachine):
         stream=PICK,
     )
     def allocate(self, how, nbytes, alignment, zero, stream):
-        zero = zero and self.device.type != 12
+        zero = zero and self.is_reachable()
         options = {"alignment": alignment, "stream": self.streams[stream % len(self.streams)]}
 
         def make():
@@ -190,6 +195,37 @@ class Machine(RuleBasedStateMachine):
         assert self.add(lambda: self.allocator.storage(nbytes), nbytes) or not self.blocks
         self.allocator.on_out_of_memory = None
 
+    def is_reachable(self):
+        return self.device.type != 12
+
+    @precondition(is_reachable)
+    @rule(nbytes=SIZES)
+    def load_weights(self, nbytes):
+        nbytes = nbytes // 256 * 256 + 256  # so that a device adds no padding
+        tensor = weight_files.random_tensor("U16", [nbytes // 2], nbytes)
+        with tempfile.TemporaryDirectory() as folder:
+            path = weight_files.save(Path(folder, "weights"), {"x": tensor}, misalignment=1)
+            self.add(
+                lambda: vmmem.load_safetensors(path, self.device, allocator=self.allocator)["x"],
+                nbytes,
+                expected=np.frombuffer(tensor[2], np.uint8),
+            )
+
+    @precondition(lambda self: self.holders(vmmem.NDArray) and self.is_reachable())
+    @rule(index=PICK, shared=st.booleans())
+    def copy_to_memory_of_no_allocator(self, index, shared):
+        block, array = self.pick(vmmem.NDArray, index)
+        start, nbytes = array.data_ptr - block.address, array.nbytes
+        with tempfile.NamedTemporaryFile() as file:
+            file.truncate(nbytes)
+            if shared:
+                device = "cpu" if self.on_segments() else self.device
+                storage = vmmem.Storage.shared(nbytes, device)
+            else:
+                storage = vmmem.Storage.from_file(file.name, mode="r+")
+            copy = storage.alloc_ndarray(0, nbytes, "uint8").copyfrom(array.view(nbytes, "uint8"))
+            assert np.array_equal(copy.numpy(), block.contents[start : start + nbytes])
+
     @precondition(lambda self: self.blocks)
     @rule(index=PICK)
     def drop(self, index):
@@ -240,13 +276,28 @@ class Machine(RuleBasedStateMachine):
         assert (view.data_ptr, view.nbytes) == (parent.data_ptr + offset, nbytes)
         block.holders.append(view)
 
+    @precondition(lambda self: self.holders(vmmem.Storage) and self.is_reachable())
+    @rule(index=PICK, where=st.tuples(SLICES, SLICES), reshapes=st.booleans())
+    def write_through_a_strided_view(self, index, where, reshapes):
+        block, storage = self.pick(vmmem.Storage, index)
+        rows = min(storage.nbytes // 8, 8)
+        if reshapes:
+            whole = storage.alloc_ndarray(0, rows * 8, "uint8").reshape(rows, 8)
+        else:
+            whole = storage.alloc_ndarray(0, (rows, 8), "uint8", strides=(8, 1))
+        view, expected = whole[where], block.contents[: rows * 8].reshape(rows, 8)[where]
+        assert np.array_equal(view.numpy(), expected)
+        expected += np.arange(expected.size, dtype=np.uint8).reshape(expected.shape)
+        view.copyfrom(expected)
+        block.holders.append([view])  # The list hides it from rules that need a contiguous array.
+
     @precondition(lambda self: self.holders(vmmem.NDArray))
     @rule(index=PICK, versioned=st.booleans())
     def export(self, index, versioned):
         block, array = self.pick(vmmem.NDArray, index)
         block.holders.append(array.__dlpack__(max_version=(1, 0) if versioned else None))
 
-    @precondition(lambda self: self.holders(vmmem.NDArray) and self.device.type != 12)
+    @precondition(lambda self: self.holders(vmmem.NDArray) and self.is_reachable())
     @rule(to=PICK, source=PICK, stream=PICK)
     def copy(self, to, source, stream):
         (block, target), (origin, src) = (self.pick(vmmem.NDArray, i) for i in (to, source))

@@ -2,6 +2,8 @@
 
 import _thread
 import os
+import signal
+import time
 
 import pytest
 import simulator
@@ -63,13 +65,18 @@ def test_a_wait_that_fails_or_is_interrupted_is_made_again(streams, monkeypatch)
 
     def drop():
         arrays.clear()
-        while True:
-            pass
+        for _ in range(100):  # Python looks for signals between these.
+            time.sleep(0.01)
 
     arrays = [busy_on(*streams)]
     monkeypatch.setattr(StreamRef, "synchronize", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        drop()
+    # A job in the background starts with Ctrl-C ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            drop()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
     assert simulator.live() == before
 
 

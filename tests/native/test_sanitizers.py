@@ -55,13 +55,26 @@ def test_contracts(build, source):
     assert run(*FIXED_LAYOUT, build(source, ADDRESS), env=OPTIONS).stderr == ""
 
 
-@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
-def test_contracts_beside_the_driver(build, source, tmp_path):
-    program = build(source, ADDRESS, "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY)
+@pytest.fixture
+def run_beside_the_driver(build, tmp_path):
     # The simulated driver never frees a stream's record, since queued work may point to it.
     (tmp_path / "leaks").write_text("leak:cuStreamCreate\n")
     leaks = {"LSAN_OPTIONS": f"suppressions={tmp_path}/leaks:print_suppressions=0"}
-    assert run(*FIXED_LAYOUT, program, env=OPTIONS | leaks).stderr == ""
+    driver = "-isystem", simulator.cuda_include_dir(), simulator.LIBRARY
+    return lambda *how: run(*FIXED_LAYOUT, build(*how, *driver), env=OPTIONS | leaks)
+
+
+@pytest.mark.parametrize("source", ["graphs.c", "stream_flags.c"])
+def test_contracts_beside_the_driver(run_beside_the_driver, source):
+    assert run_beside_the_driver(source, ADDRESS).stderr == ""
+
+
+@pytest.mark.parametrize("sanitizer", [ADDRESS, THREAD])
+def test_shared_memory_as_each_call_fails(run_beside_the_driver, sanitizer):
+    failing = "malloc", "memfd_create", "fcntl", "fstat", "mmap", "fallocate"
+    result = run_beside_the_driver("shared.c", sanitizer, *(f"-Wl,--wrap={f}" for f in failing))
+    assert result.stderr == ""
+    assert int(result.stdout) >= 20
 
 
 @pytest.mark.parametrize("bug", ["overrun", "after-free"])
