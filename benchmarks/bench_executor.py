@@ -1,4 +1,4 @@
-"""Measures what an executor uses: growth in place, views, weights from files and shared storages."""
+"""Measures what an executor uses: growth in place, views, weights and shared storages."""
 
 import argparse
 import importlib

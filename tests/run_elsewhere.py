@@ -52,6 +52,7 @@ NOT_UNDER_ASAN = [
     "allocators/test_pool.py::test_a_warm_pool_takes_nothing_from_the_system",
     "allocators/test_pool.py::test_dead_pools_leave_no_mappings_behind",
     "storage/test_packed.py::test_conversion_needs_little_more_memory_than_its_result",
+    "storage/test_shared_footprint.py",
     "cuda/test_simulator.py::test_a_whole_process_fails",
     "cli/test_run.py",
     "cli/test_run_children.py",

@@ -34,10 +34,10 @@ class Ticket(NamedTuple):
     number: bytes
 
 
-class Loan(NamedTuple):
-    key: bytes
-    descriptor: int
-    holder: object = None  # keeps the descriptor open
+class Loan:
+    def __init__(self, key: bytes, descriptor: int, holder: object) -> None:
+        self.key, self.descriptor = key, descriptor
+        self.holder = holder  # keeps the descriptor open
 
 
 Loans = dict[bytes, Loan]  # by the ticket's number
@@ -60,7 +60,10 @@ def answer(listener: socket.socket, loans: Loans, seconds: float) -> bool:
         request, reader = listener.recvfrom(_LONGEST_DATAGRAM)
         verb, number = request[:1], request[1:]
         if verb == _RETURN:
-            loans.pop(number, None)
+            if returned := loans.pop(number, None):
+                # Without the GIL, the loan itself lasts until the thread that made it next runs,
+                # and a queue's thread may sleep for ever.
+                returned.holder = None
         elif reader and (loan := loans.get(number)):
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [loan.descriptor])
             listener.sendmsg([loan.key], [rights], 0, reader)
