@@ -33,7 +33,7 @@ def compare(statement: str, contenders: dict[str, dict[str, Any]]) -> tuple[list
 
 def beside_numpy(targets: report.Targets) -> None:
     keys = np.ones(CACHE_SHAPE[::2], np.float32)
-    contenders = {
+    contenders: dict[str, dict[str, Any]] = {
         "vmmem": {"x": vmmem.zeros(CACHE_SHAPE), "keys": keys},
         "NumPy": {"x": np.zeros(CACHE_SHAPE, np.float32), "keys": keys},
     }
