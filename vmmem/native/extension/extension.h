@@ -280,6 +280,10 @@ NDArray *array_new_strided(const struct layout *layout, const int64_t *strides);
 struct reach array_reach(const NDArray *array);
 bool array_splits_bytes(const NDArray *array);
 
+/* The reach that an array, which is not empty, would have with these strides. The strides,
+ * `element_size` and the result share one unit: bytes, or elements. */
+struct reach reach_with_strides(const NDArray *array, const int64_t *strides, int64_t element_size);
+
 /* Makes a new array a view at `offset` from the start of `within`, or else of the storage. */
 bool array_place(NDArray *view, Storage *storage, const struct span *within, size_t offset);
 

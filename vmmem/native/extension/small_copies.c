@@ -24,12 +24,9 @@ struct bounds {
 };
 
 static struct bounds bounds_of(const struct side *side, const NDArray *like) {
-    struct bounds bounds = {(uintptr_t)side->data,
-                            (uintptr_t)side->data + (size_t)element_bits(like->element) / 8};
-    for (int dim = 0; dim < like->ndim; dim++)
-        *(side->strides[dim] < 0 ? &bounds.start : &bounds.end) +=
-            (uintptr_t)(like->shape[dim] - 1) * (uintptr_t)side->strides[dim];
-    return bounds;
+    struct reach reach = reach_with_strides(like, side->strides, element_bits(like->element) / 8);
+    uintptr_t first = (uintptr_t)side->data;
+    return (struct bounds){first - (uintptr_t)reach.before, first + (uintptr_t)reach.after};
 }
 
 struct rows {

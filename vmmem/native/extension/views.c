@@ -116,23 +116,30 @@ NDArray *array_new_strided(const struct layout *layout, const int64_t *strides) 
     return array;
 }
 
+struct reach reach_with_strides(const NDArray *array, const int64_t *strides,
+                                int64_t element_size) {
+    ASSERT(array->nbytes);
+    /* The extents' product fits in 63 bits, so these sums do not overflow. */
+    struct reach reach = {0, element_size};
+    for (int dim = 0; dim < array->ndim; dim++) {
+        __int128 distance = (__int128)(array->shape[dim] - 1) * strides[dim];
+        if (distance < 0)
+            reach.before -= distance;
+        else
+            reach.after += distance;
+    }
+    return reach;
+}
+
 struct reach array_reach(const NDArray *array) {
     if (!array->nbytes)
         return (struct reach){0, 0};
-    /* In elements. The extents' product fits in 63 bits, so these sums do not overflow. */
-    __int128 before = 0, after = 1;
-    for (int dim = 0; dim < array->ndim; dim++) {
-        __int128 distance = (__int128)(array->shape[dim] - 1) * array_strides(array)[dim];
-        if (distance < 0)
-            before -= distance;
-        else
-            after += distance;
-    }
+    struct reach elements = reach_with_strides(array, array_strides(array), 1);
     /* This is already beyond any memory, and multiplying it could overflow. */
-    if ((before | after) >> 80)
-        return (struct reach){before, after};
+    if ((elements.before | elements.after) >> 80)
+        return elements;
     int64_t bits = element_bits(array->element);
-    return (struct reach){(before * bits + 7) >> 3, (after * bits + 7) >> 3};
+    return (struct reach){(elements.before * bits + 7) >> 3, (elements.after * bits + 7) >> 3};
 }
 
 /* Neighbours in a packed array share a byte, which a view with gaps could not write alone. */
