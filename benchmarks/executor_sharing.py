@@ -165,9 +165,3 @@ def run(targets: report.Targets) -> None:
     targets.at_most("shared storage: descriptors in each process", ours["descriptors"], 1)
     targets.at_most("shared storage: descriptors left after kill -9", ours["holders_left"], 0)
     targets.at_most("shared storage: MiB left after kill -9", ours["left"], 1)
-
-
-if __name__ == "__main__":
-    own_targets = report.Targets()
-    run(own_targets)
-    own_targets.show()

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import report
-from builds import release_build
 
 import vmmem
 
@@ -64,10 +63,3 @@ def beside_torch(targets: report.Targets) -> None:
 def run(targets: report.Targets) -> None:
     beside_numpy(targets)
     beside_torch(targets)
-
-
-if __name__ == "__main__":
-    release_build()
-    results = report.Targets()
-    run(results)
-    results.show()

@@ -3,7 +3,6 @@
 The files are in the page cache, so this measures the loaders and not the disk.
 """
 
-import argparse
 import importlib
 import importlib.util
 import json
@@ -16,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import report
-from builds import release_build
 from process_status import proc_mib
 
 import vmmem
@@ -60,9 +58,7 @@ def measure(name: str, path: str) -> report.Figures:
 
 
 def measure_in_fresh_process(name: str, path: str) -> report.Figures:
-    return dict(
-        json.loads(subprocess.check_output([sys.executable, __file__, "--once", name, path]))
-    )
+    return dict(json.loads(subprocess.check_output([sys.executable, __file__, name, path])))
 
 
 def in_turn(
@@ -115,17 +111,5 @@ def run(targets: report.Targets) -> None:
     report.show("MiB of RSS once loaded, and once read", "{rss_loaded:.1f}, {rss_read:.1f}", first)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--once", nargs=2, metavar=("LOADER", "FILE"), help="print one measurement")
-    args, targets = parser.parse_args(), report.Targets()
-    if args.once:
-        print(json.dumps(measure(*args.once)))
-        return
-    release_build()
-    run(targets)
-    targets.show()
-
-
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # the child of measure_in_fresh_process
+    print(json.dumps(measure(*sys.argv[1:])))
