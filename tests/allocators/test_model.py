@@ -68,6 +68,9 @@ class Machine(RuleBasedStateMachine):
         found = self.holders(kind)
         return found[index % len(found)]
 
+    def pick_stream(self, index):
+        return self.streams[index % len(self.streams)]
+
     def let_go(self, block, holder):
         block.holders = [other for other in block.holders if other is not holder]
         self.blocks = [other for other in self.blocks if other.holders]
@@ -116,7 +119,7 @@ class Machine(RuleBasedStateMachine):
     )
     def allocate(self, how, nbytes, alignment, zero, stream):
         zero = zero and self.is_reachable()
-        options = {"alignment": alignment, "stream": self.streams[stream % len(self.streams)]}
+        options = {"alignment": alignment, "stream": self.pick_stream(stream)}
 
         def make():
             if how == "scoped":
@@ -132,7 +135,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(has_paging)
     @rule(nbytes=SIZES, room=SIZES, alignment=ALIGNMENTS, zero=st.booleans(), stream=PICK)
     def allocate_growable(self, nbytes, room, alignment, zero, stream):
-        most, stream = nbytes + 2 * room, self.streams[stream % len(self.streams)]
+        most, stream = nbytes + 2 * room, self.pick_stream(stream)
         block = self.add(
             lambda: self.allocator.storage(
                 nbytes, alignment, zero=zero, stream=stream, max_nbytes=most
@@ -303,7 +306,7 @@ class Machine(RuleBasedStateMachine):
         (block, target), (origin, src) = (self.pick(vmmem.NDArray, i) for i in (to, source))
         count = min(target.nbytes, src.nbytes)
         start, src_start = target.data_ptr - block.address, src.data_ptr - origin.address
-        stream = self.streams[stream % len(self.streams)]
+        stream = self.pick_stream(stream)
         target.view(count, "uint8").copyfrom(src.view(count, "uint8"), stream=stream)
         block.contents[start : start + count] = origin.contents[
             src_start : src_start + count

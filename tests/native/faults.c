@@ -377,6 +377,17 @@ static long try_every(int (*attempt)(const char *, long), const char *call) {
     }
 }
 
+/* Returns how many times the workload makes the call. */
+static long fail_once_and_for_good(const char *call) {
+    keep_failing = false;
+    long once = try_every(trial, call);
+    keep_failing = true;
+    long for_good = try_every(trial, call);
+    bool may_be_unused = strcmp(call, "mincore") == 0 || strcmp(call, "pthread_create") == 0;
+    EXPECT((once && for_good) || may_be_unused);
+    return once;
+}
+
 int main(int argc, char **argv) {
     EXPECT(argc == 2);
     if (strcmp(argv[1], "mappings") == 0)
@@ -388,13 +399,8 @@ int main(int argc, char **argv) {
         run_workload(); /* the device and its spare events are kept for good, too */
     }
     const char *call = with_cuda ? "malloc" : argv[1];
-    long calls = 0;
-    for (int round = 0; round < 4; round++) {
-        keep_failing = round % 2;
-        with_growth = round / 2;
-        long tried = try_every(trial, call);
-        calls = round ? calls : tried;
-        EXPECT(tried || strcmp(call, "mincore") == 0 || strcmp(call, "pthread_create") == 0);
-    }
+    long calls = fail_once_and_for_good(call);
+    with_growth = true;
+    fail_once_and_for_good(call);
     return printf("%ld\n", calls) < 0;
 }
