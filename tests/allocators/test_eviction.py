@@ -130,6 +130,7 @@ def test_it_may_wait_for_threads_that_use_the_allocator(limited):
     def callback(nbytes):
         both_inside.wait()
         held.clear()
+        gc.collect()  # Without the GIL, the storage would last until the thread that made it runs.
         both_inside.wait()
         return limited.stats().live_bytes < 8 * MIB
 
