@@ -44,7 +44,7 @@ SAME = {
     .replace("1048576", "1.048.576")
     .replace("64", "64,0"),
     "blank options": "id,lower,upper,size,alignment,offset,hint,gaps\n"
-    "café,0,2,1048576\nb,1,3,64,,,-1,1-2@0:8 2-3",
+    "café,0,2,1048576\nb,1,3,64,,,-1,",
 }
 
 

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from vmmem.lifetimes.table import LARGEST_NUMBER
+LARGEST_NUMBER = 2**63 - 1
 
 # Digits, perhaps in groups of three, and perhaps decimals that are all zero.
 _WHOLE = re.compile(
@@ -18,7 +18,6 @@ _CAUSES = {
     r"\+?[0-9.,]+[eE][-+]?[0-9]+": "may have lost digits to its exponent; write it in full",
     r"\+?[0-9.,]*[.,][0-9]+": "is not a whole number",
 }
-_GAP = re.compile(r"([0-9]{1,19})-([0-9]{1,19})(?:@([0-9]{1,19}):([0-9]{1,19}))?")
 
 
 def quoted(text: str) -> str:
@@ -58,13 +57,3 @@ def whole_number(column: str, cell: str) -> int:
 def check_hint(cell: str) -> None:
     if cell.strip() not in ("", "-1"):  # other tools write -1 for none
         whole_number("hint", cell)
-
-
-def check_gaps(cell: str) -> None:
-    for gap in cell.split():
-        match = _GAP.fullmatch(gap)
-        if not match:
-            raise ValueError(f"gap {quoted(gap)} is not of the form L-U or L-U@a:b")
-        lower, upper, start, end = (int(number or 0) for number in match.groups())
-        if lower > upper or start > end:
-            raise ValueError(f"gap {quoted(gap)} ends before it begins")

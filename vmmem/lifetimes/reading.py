@@ -9,7 +9,8 @@ from array import array
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from vmmem.lifetimes.cells import check_gaps, check_hint, quoted, whole_number
+from vmmem.lifetimes.cells import check_hint, quoted, whole_number
+from vmmem.lifetimes.gaps import normalised, parse_gaps
 from vmmem.lifetimes.rows import ESCAPED, ESCAPED_COLUMN, cell_text
 from vmmem.lifetimes.table import LARGEST_NUMBER, NO_OFFSET, Lifetimes
 from vmmem.lifetimes.text import TextFile
@@ -141,6 +142,7 @@ class Sheet:
         upper_name = _plain_name(self.header.cells[upper_at])
         ids: list[Hashable] = []
         labels: list[str] = []
+        gaps: list[tuple[int, ...]] = []
         lines, lower, upper, size, alignment, offset = (array("q") for _ in range(6))
         for line, cells in self.rows():
             try:
@@ -158,7 +160,8 @@ class Sheet:
                 if hint_at is not None:
                     check_hint(cells[hint_at])
                 if gaps_at is not None:
-                    check_gaps(cells[gaps_at])
+                    given = parse_gaps(cells[gaps_at], upper_name == "end")
+                    gaps += ((len(ids), *g) for g in normalised(given, lower[-1], end, size[-1]))
             except ValueError as error:
                 raise self._text.error(line, str(error)) from None
             ids.append(name)
@@ -166,7 +169,9 @@ class Sheet:
             lines.append(line)
         if len(ids) > 1 and _TOTAL.fullmatch(str(ids[-1])) and 2 * size[-1] == sum(size):
             raise self._text.error(lines[-1], "this row looks like a total; remove or rename it")
-        table = Lifetimes._from_columns(ids, labels, [lower, upper, size, alignment, offset])
+        table = Lifetimes._from_columns(
+            ids, labels, [lower, upper, size, alignment, offset], gaps=gaps
+        )
         table._check(lambda index: f"line {lines[index]}", f"{self._text.name}, ")
         return table
 

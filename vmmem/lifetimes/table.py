@@ -2,73 +2,68 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vmmem.errors import InvalidTypeError, InvalidValueError
+from vmmem.lifetimes.cells import LARGEST_NUMBER
+from vmmem.lifetimes.fields import NO_OFFSET, NO_TIME, as_lifetime, extra_columns, number_in
+from vmmem.lifetimes.gaps import Gap
+from vmmem.lifetimes.lifetime import Lifetime
 from vmmem.lifetimes.rows import ESCAPED_COLUMN, escape_rows, needs_escape, print_rows
+from vmmem.lifetimes.stacks import Stack
 from vmmem.lifetimes.writing import FilePath, writing_text
+
+__all__ = [
+    "LARGEST_NUMBER",
+    "LARGEST_TOTAL",
+    "NO_OFFSET",
+    "NO_TIME",
+    "Column",
+    "Coverage",
+    "Lifetime",
+    "Lifetimes",
+]
 
 Column: TypeAlias = NDArray[np.int64]
 
-NO_OFFSET = -1
-LARGEST_NUMBER = 2**63 - 1
 # The limit on all sizes together. It leaves room to add padding and an offset without overflow.
 LARGEST_TOTAL = 2**61
 
 
-class Lifetime(NamedTuple):
-    """One buffer, which is live from ``lower`` up to, but not including, ``upper``."""
+class Coverage(NamedTuple):
+    """How much of a run a trace holds."""
 
-    id: Hashable
-    """Its name, which no other buffer has."""
-    lower: int
-    """The first step at which it is live."""
-    upper: int
-    """The first step at which it is no longer live."""
-    size: int
-    """Its size in bytes."""
-    alignment: int = 1
-    """What its offset must be a multiple of."""
-    offset: int | None = None
-    """Where a plan has placed it. If this is given to the planner, the buffer must stay there."""
-    label: str = ""
-    """Text for reports."""
-    hint: int | None = None
-    """A suggested offset. It is accepted, and not used."""
-    gaps: Sequence[object] = ()
-    """Times at which it is unused. They are accepted, and treated as occupied."""
+    missed: int = 0
+    """The number of allocations and frees that were left out. Steps keep their true numbers."""
+    complete_from: int = 0
+    """The trace has every block that is live at this step or later. Before it, it has only the
+    blocks that are live at the peak, so live bytes are too low there, except at the peak itself."""
+    ended: bool = True
+    """False if the process was killed, crashed, or was still running."""
 
 
-def _as_lifetime(buffer: Any, index: int) -> Lifetime:
-    try:
-        if isinstance(buffer, str | bytes):
-            raise TypeError
-        lifetime = Lifetime(**buffer) if isinstance(buffer, Mapping) else Lifetime(*buffer)
-        hash(lifetime.id)
-    except TypeError:
-        raise InvalidTypeError(
-            f"buffers[{index}] must be a Lifetime, or a tuple or a dict of its fields, "
-            f"got {buffer!r}"
-        ) from None
-    return lifetime
+def _read_only(values: Any, dtype: Any = np.int64) -> NDArray[Any]:
+    column = np.asarray(values, dtype)
+    column.flags.writeable = False
+    return column
 
 
-def _number(buffer: Lifetime, field: str) -> int:
-    value = getattr(buffer, field)
-    if value is None and field == "offset":
-        return NO_OFFSET
-    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
-        raise InvalidTypeError(f"buffer {buffer.id!r}: {field} must be an integer, got {value!r}")
-    if not 0 <= (number := operator.index(value)) <= LARGEST_NUMBER:
-        problem = "negative" if number < 0 else "too large"
-        raise InvalidValueError(f"buffer {buffer.id!r}: {field} is {problem}")
-    return number
+def _stable_order(steps: Column) -> Column:
+    index_bits = len(steps).bit_length()
+    if steps.max(initial=0) >> (63 - index_bits):
+        return np.argsort(steps, kind="stable")
+    # Sorting numbers is several times faster than argsort, so each step carries its own index.
+    keys = steps << index_bits
+    keys |= np.arange(len(steps))
+    keys.sort()
+    keys &= (1 << index_bits) - 1
+    return keys
 
 
 class Lifetimes:
@@ -78,6 +73,7 @@ class Lifetimes:
     """
 
     _NUMBERS = ("lower", "upper", "size", "alignment", "offset")
+    _EXTRAS = ("gaps", "freed", "lower_time", "upper_time", "stacks", "stack_numbers", "coverage")
 
     ids: list[Hashable]
     labels: list[str]
@@ -86,13 +82,31 @@ class Lifetimes:
     size: Column
     alignment: Column
     offset: Column
+    gaps: Column
+    """A row ``(buffer's index, lower, upper, start, end)`` for each gap, in order. During those
+    steps the buffer uses only its bytes from ``start`` up to ``end``, or none if both are 0."""
+    freed: NDArray[np.bool_]
+    """False for each block that was still live when the trace ended."""
+    lower_time: Column
+    """When each block was allocated, in microseconds since the Unix epoch, or -1 if unknown."""
+    upper_time: Column
+    """Likewise when each was freed, or else when the trace ended."""
+    stacks: list[Stack]
+    """The distinct stacks. The first is the empty one."""
+    stack_numbers: Column
+    """Each block's index into :attr:`stacks`."""
+    coverage: Coverage
+    """How much of the run the table holds."""
 
     def __init__(self, buffers: Iterable[object] = ()) -> None:
         if not isinstance(buffers, Iterable):
             raise InvalidTypeError(f"buffers must be an iterable, got {buffers!r}")
-        rows = [_as_lifetime(buffer, index) for index, buffer in enumerate(buffers)]
-        numbers = [[_number(row, field) for row in rows] for field in self._NUMBERS]
-        self._fill([row.id for row in rows], [str(row.label or "") for row in rows], numbers)
+        rows = [as_lifetime(buffer, index) for index, buffer in enumerate(buffers)]
+        numbers = [[number_in(row, field) for row in rows] for field in self._NUMBERS]
+        labels, extras = [str(row.label or "") for row in rows], extra_columns(rows)
+        if isinstance(buffers, Lifetimes):
+            extras["coverage"] = buffers.coverage
+        self._fill([row.id for row in rows], labels, numbers, **extras)
         self._check(lambda index: f"buffers[{index}]")
 
     @classmethod
@@ -103,22 +117,53 @@ class Lifetimes:
 
     @classmethod
     def _from_columns(
-        cls, ids: list[Hashable], labels: list[str], numbers: Sequence[Any]
+        cls, ids: list[Hashable], labels: list[str], numbers: Sequence[Any], **extras: Any
     ) -> Lifetimes:
+        """Make a table without checking or copying. ``extras`` are any of ``_EXTRAS``."""
         table = object.__new__(cls)
-        table._fill(ids, labels, numbers)
+        table._fill(ids, labels, numbers, **extras)
         return table
 
-    def _fill(self, ids: list[Hashable], labels: list[str], numbers: Sequence[Any]) -> None:
+    def _fill(
+        self,
+        ids: list[Hashable],
+        labels: list[str],
+        numbers: Sequence[Any],
+        *,
+        gaps: Any = (),
+        freed: Any = None,
+        lower_time: Any = None,
+        upper_time: Any = None,
+        stacks: list[Stack] | None = None,
+        stack_numbers: Any = None,
+        coverage: Coverage | None = None,
+    ) -> None:
+        def column_or(values: Any, default: int, dtype: Any = np.int64) -> NDArray[Any]:
+            return _read_only(
+                np.full(len(ids), default, dtype) if values is None else values, dtype
+            )
+
         self.ids, self.labels = ids, labels
         for field, values in zip(self._NUMBERS, numbers, strict=True):
-            column = np.asarray(values, np.int64)
-            column.flags.writeable = False
-            setattr(self, field, column)
+            setattr(self, field, _read_only(values))
+        self.gaps = _read_only(gaps).reshape(-1, 5)
+        self.freed = column_or(freed, True, np.bool_)
+        self.lower_time = column_or(lower_time, NO_TIME)
+        self.upper_time = column_or(upper_time, NO_TIME)
+        self.stacks = stacks or [()]
+        self.stack_numbers = column_or(stack_numbers, 0)
+        self.coverage = coverage or Coverage()
 
-    def _with(self, **numbers: Column) -> Lifetimes:
-        columns = [numbers.get(field, getattr(self, field)) for field in self._NUMBERS]
-        return self._from_columns(self.ids, self.labels, columns)
+    def _with(self, **changes: Any) -> Lifetimes:
+        numbers = [changes.pop(field, getattr(self, field)) for field in self._NUMBERS]
+        extras = {name: getattr(self, name) for name in self._EXTRAS} | changes
+        return self._from_columns(self.ids, self.labels, numbers, **extras)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A table that an earlier release pickled has none of the extra attributes."""
+        extras = {name: state[name] for name in self._EXTRAS if name in state}
+        vars(self).update(state)
+        self._fill(self.ids, self.labels, [state[field] for field in self._NUMBERS], **extras)
 
     def _address_alignments(self) -> Column:
         """The largest power of two that divides each alignment. Allocators accept no others."""
@@ -153,7 +198,28 @@ class Lifetimes:
             int(getattr(self, f)[index]) for f in self._NUMBERS
         )
         fixed = None if offset == NO_OFFSET else offset
-        return Lifetime(self.ids[index], lower, upper, size, alignment, fixed, self.labels[index])
+        lower_time, upper_time = (
+            None if (time := int(column[index])) == NO_TIME else time / 1e6
+            for column in (self.lower_time, self.upper_time)
+        )
+        return Lifetime(
+            *(self.ids[index], lower, upper, size, alignment, fixed, self.labels[index]),
+            gaps=tuple(map(Gap.as_field, self._gaps_of(index))),
+            stack=self.stacks[self.stack_numbers[index]],
+            freed=bool(self.freed[index]),
+            lower_time=lower_time,
+            upper_time=upper_time,
+        )
+
+    def _gaps_of(self, index: int) -> list[Gap]:
+        if not len(self.gaps):
+            return []
+        first, last = self._gap_bounds[index % len(self) :][:2]
+        return list(map(Gap._make, self.gaps[first:last, 1:].tolist()))
+
+    @functools.cached_property
+    def _gap_bounds(self) -> Column:
+        return np.searchsorted(self.gaps[:, 0], np.arange(len(self) + 1))
 
     def __iter__(self) -> Iterator[Lifetime]:
         return map(self.__getitem__, range(len(self)))
@@ -161,24 +227,39 @@ class Lifetimes:
     def __repr__(self) -> str:
         return f"<Lifetimes of {len(self):,} buffers>"
 
+    @functools.cached_property
+    def _events(self) -> tuple[Column, NDArray[np.bool_]]:
+        order = _stable_order(np.concatenate([self.upper, self.lower]))
+        starts = order >= len(self)
+        order -= len(self) * starts
+        return _read_only(order), _read_only(starts, np.bool_)
+
+    @functools.cached_property
+    def _live_bytes(self) -> Column:
+        buffers, starts = self._events
+        changes = self.size[buffers]
+        np.negative(changes, out=changes, where=~starts)
+        return _read_only(np.cumsum(changes, out=changes))
+
     def events(self) -> tuple[Column, NDArray[np.bool_]]:
         """List every start and end of a buffer in time order. Within one step, ends come first.
 
         Returns two arrays: the index of each event's buffer, and whether the event is a start.
         """
-        order = np.argsort(np.concatenate([self.upper, self.lower]), kind="stable")
-        starts = order >= len(self)
-        return order - len(self) * starts, starts
+        buffers, starts = self._events
+        return buffers.copy(), starts.copy()
 
     def live_bytes(self) -> Column:
-        """The bytes that are live after each of the :meth:`events`."""
-        buffers, starts = self.events()
-        return np.cumsum(np.where(starts, 1, -1) * self.size[buffers])
+        """The bytes that are live after each of the :meth:`events`.
+
+        A buffer counts in full during its gaps, because an allocator cannot use them.
+        """
+        return self._live_bytes.copy()
 
     @property
     def peak_live_bytes(self) -> int:
-        """The most bytes that are live at once."""
-        return int(self.live_bytes().max(initial=0))
+        """The most bytes that are live at once. A plan that uses gaps can be smaller."""
+        return int(self._live_bytes.max(initial=0))
 
     def save(self, path: FilePath) -> None:
         """Write a CSV file, whole or not at all. A name that ends in ``.gz`` is gzipped."""
@@ -190,6 +271,10 @@ class Lifetimes:
             columns["label"] = self.labels
         if (self.offset != NO_OFFSET).any():
             columns["offset"] = ("" if at == NO_OFFSET else at for at in map(int, self.offset))
+        if len(self.gaps):
+            columns["gaps"] = (
+                " ".join(map(Gap.as_text, self._gaps_of(index))) for index in range(len(self))
+            )
         header = list(columns)
         rows: Iterable[Sequence[str]] = zip(*(map(str, c) for c in columns.values()), strict=True)
         if self._needs_escapes():
