@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, SupportsIndex, TypeVar
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vmmem.allocators import (
-    AllocatorType,
-    NaiveAllocator,
-    PooledAllocator,
-    Stats,
-    as_allocator_type,
-)
+from vmmem.allocators import AllocatorType, NaiveAllocator, PooledAllocator, as_allocator_type
 from vmmem.devices import DeviceLike
 from vmmem.errors import OutOfMemoryError
 from vmmem.lifetimes.table import Column, Lifetime, Lifetimes
-from vmmem.native.binding import CStats, call_for_pointer, lib
+from vmmem.native import _ext
+from vmmem.native.binding import private_library
 
-_RESERVED = Stats._fields.index("reserved_bytes")
+# Ctrl-C is noticed between two calls into C. On a device, one event can take a millisecond.
+_EVENTS_PER_CALL = 512
 _Block = TypeVar("_Block")
 
 
@@ -72,6 +71,40 @@ class Replay(NamedTuple):
         return self.failed is None
 
 
+@functools.cache
+def _replay_until() -> Any:
+    function = ctypes.CDLL(private_library("hooks")).vmmem_replay_until
+    function.argtypes = ctypes.POINTER(_Loop), ctypes.c_size_t
+    return functools.partial(_ext.call_library, function, True)
+
+
+class _Loop(ctypes.Structure):
+    """Plays some of a table's events. It mirrors ``struct replay`` in native/hooks/replay.c."""
+
+    _ARRAYS = ("sizes", "alignments", "addresses", "buffers", "starts", "reserved_bytes")
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("allocator", *_ARRAYS)),
+        ("done", ctypes.c_size_t),
+    )
+
+    def __init__(
+        self,
+        handle: int,
+        table: Lifetimes,
+        addresses: Column,
+        buffers: Column,
+        starts: NDArray[np.bool_],
+    ) -> None:
+        self.history = np.zeros(len(buffers), np.int64)
+        arrays = table.size, table._address_alignments(), addresses, buffers, starts, self.history
+        self._kept_alive = [np.ascontiguousarray(array) for array in arrays]
+        super().__init__(handle, *(array.ctypes.data for array in self._kept_alive))
+
+    def run(self) -> None:
+        while self.done < len(self.history):
+            _replay_until()(self, min(self.done + _EVENTS_PER_CALL, len(self.history)))
+
+
 def replay(
     buffers: Iterable[object],
     allocator: AllocatorType | str = "pooled",
@@ -87,39 +120,20 @@ def replay(
     pooled = as_allocator_type(allocator) is AllocatorType.POOLED
     target = (PooledAllocator if pooled else NaiveAllocator)(device, limit=limit)
     target.decay = None  # The result must not depend on how long the replay takes.
-    handle, counters = target.handle, CStats()
-    reserved: list[int] = []
-    placed: list[int] = []
-    message, done = "", None
-
-    def note_reserved() -> None:
-        lib.vmmem_allocator_stats(handle, counters)
-        reserved.append(counters[_RESERVED])
-
-    def allocate(size: int, alignment: int) -> int:
-        nonlocal done
-        try:
-            placed.append(call_for_pointer(lib.vmmem_alloc, handle, size, alignment, 0, None))
-        except OutOfMemoryError:
-            done = len(reserved)
-            raise
-        note_reserved()
-        return placed[-1]
-
-    def free(ptr: int) -> None:
-        lib.vmmem_free(handle, ptr)
-        note_reserved()
-
-    try:
-        play(table, allocate, free)
-    except OutOfMemoryError as error:
-        message = str(error)
-
-    indices, starts = table.events()
+    indices, starts = table._events
     addresses = np.zeros(len(table), np.int64)
-    addresses[indices[starts][: len(placed)]] = placed
-    failed = None if done is None else table[indices[done]]
-    stats, history = target.stats(), np.array(reserved[:done], np.int64)
+    loop = _Loop(target.handle, table, addresses, indices, starts)
+    failed, message = None, ""
+    try:
+        loop.run()
+    except OutOfMemoryError as error:
+        failed, message = table[indices[loop.done]], str(error)
+    finally:
+        # A buffer is still live if it has been placed, and its end has not been played.
+        unfreed = indices[loop.done :][~starts[loop.done :]]
+        live = unfreed[addresses[unfreed] != 0]
+        _Loop(target.handle, table, addresses, live, np.zeros(len(live), np.bool_)).run()
+    stats, history = target.stats(), loop.history[: loop.done]
     return Replay(
         stats.peak_live_bytes, stats.peak_reserved_bytes, failed, message, history, addresses
     )
