@@ -11,13 +11,15 @@ import re
 import struct
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 from dlpack_structs import NAME, USED_NAME, Handmade, capsule_name
 from fuzz_weights import safetensors_file, safetensors_index
 
 import vmmem
-from vmmem.lifetimes.reading import Sheet
+from vmmem.lifetimes import reading
+from vmmem.lifetimes.plain_rows import NotPlainError
 from vmmem.lifetimes.table import Lifetimes
 from vmmem.lifetimes.text import TextFile
 
@@ -118,8 +120,31 @@ CSV_WORDS = [
     *(b"'", b"=", b",yes", b",vmmem_escaped"),
     *(b"0", b"1", b"3", b"64", b"000", b"9223372036854775807", b"1152921504606846976"),
     *(b"\na,0,2,5", b"\nb,1,3,64", b"\nc,1,2,7", b"\nd,2,4,3", b",4", b",0", b",3"),
+    *(b",1-2", b"@0:1", b",1,f:1:g", b"|#1:2:h", b"%41", b"%ED"),
 ]
-CSV_HEADERS = [b"", b"id,lower,upper,size", b"id,lower,end,size,alignment,offset,label,hint,gaps"]
+CSV_HEADERS = [
+    b"",
+    b"id,lower,upper,size",
+    b"id,lower,end,size,alignment,offset,label,hint,gaps",
+    b"id,lower,upper,size,gaps",
+    b"id,lower,upper,size,vmmem_stack,vmmem_frames,vmmem_freed,vmmem_lower_us,"
+    b"vmmem_info version=2 start_us=1 missed=0 complete_from=0 ended=1",
+]
+
+
+def refuse_to_split(*_):
+    raise NotPlainError
+
+
+def outcome_of_reading(content, one_by_one):
+    """Everything in the table that a file gives, or else the error's message."""
+    splitter = refuse_to_split if one_by_one else reading.PlainRows
+    with mock.patch.object(reading, "PlainRows", splitter):
+        try:
+            table = reading.Sheet(TextFile("fuzz.csv", content)).lifetimes()
+        except vmmem.InvalidValueError as error:
+            return str(error)
+    return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in vars(table).items()}
 
 
 def csv(data):
@@ -127,23 +152,23 @@ def csv(data):
     mode, body = sum(data[:1]), data[1:]
     if mode & 3:
         body = b"".join(CSV_WORDS[byte % len(CSV_WORDS)] for byte in body)
-    content = CSV_HEADERS[(mode >> 2) % 3] + body
+    content = CSV_HEADERS[(mode >> 2) % len(CSV_HEADERS)] + body
     if mode >= 224:
         content = gzip.compress(content, mtime=0)[: None if mode < 248 else len(body)]
-    try:
-        buffers = Sheet(TextFile("fuzz.csv", content)).lifetimes()
-    except vmmem.InvalidValueError as error:
-        message = str(error)
-    else:
-        assert list(Lifetimes(iter(buffers))) == list(buffers)
-        try:
-            plan = vmmem.planning.plan(buffers, time_limit=0)
-        except vmmem.InvalidValueError:
-            assert (buffers.offset >= 0).sum() > 1  # only fixed offsets can conflict
-        else:
-            assert plan.size >= plan.lower_bound >= buffers.peak_live_bytes
+    outcome = outcome_of_reading(content, one_by_one=False)
+    assert outcome == outcome_of_reading(content, one_by_one=True)
+    if isinstance(outcome, str):
+        assert re.match(r"fuzz.csv, line \d+: ", outcome)
         return
-    assert re.match(r"fuzz.csv, line \d+: ", message)
+    buffers = reading.Sheet(TextFile("fuzz.csv", content)).lifetimes()
+    assert list(Lifetimes(map(tuple, buffers))) == list(buffers)
+    try:
+        plan = vmmem.planning.plan(buffers, time_limit=0)
+    except vmmem.InvalidValueError:
+        assert (buffers.offset >= 0).sum() > 1  # only fixed offsets can conflict
+    else:
+        assert plan.size >= plan.lower_bound
+        assert len(buffers.gaps) or plan.lower_bound >= buffers.peak_live_bytes
 
 
 TARGETS = {

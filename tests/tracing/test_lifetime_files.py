@@ -94,6 +94,33 @@ def test_what_is_wrong_is_named(read, message):
         read(WRONG[message])
 
 
+def sizes_file(cells):
+    return "id;lower;upper;size\n" + "".join(f"{i};0;1;{cell}\n" for i, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize("marks", [",.", ".,"])
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["995,328", "1,000,448", "64"], [995_328, 1_000_448, 64]),
+        (["1,024.00", "+2,048"], [1024, 2048]),
+        (["64.0", "1,024", "3.000"], [64, 1024, 3]),
+        (["512.000", "1024.000"], [512, 1024]),
+        (["1,000,448", "1.000.448"], [1_000_448] * 2),
+        (["995,328", "1000448", "1 024"], "line 2: size '995.328' could be a fraction or thous"),
+        (["64.0", "1.500"], "line 3: size '1.500' is not a whole number in a column that has '64"),
+        (["64,0", "1,000", "1,000,448"], "line 3: .* the column has both '64.0' and '1.000.448'"),
+    ],
+)
+def test_the_column_says_what_a_comma_or_a_point_means(read, marks, cells, expected):
+    data = sizes_file(cells).translate(str.maketrans(",.", marks))
+    if isinstance(expected, str):
+        with pytest.raises(vmmem.InvalidValueError, match=expected):
+            read(data)
+    else:
+        assert [buffer.size for buffer in read(data)] == expected
+
+
 def test_the_limit_on_bytes(read, monkeypatch):
     monkeypatch.setattr(text, "MOST_BYTES", 1000)
     for data in CLEAN.encode() * 100, gzip.compress(CLEAN.encode() * 100):

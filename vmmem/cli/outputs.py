@@ -19,13 +19,20 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from vmmem.errors import InvalidValueError
+from vmmem.lifetimes import info
 from vmmem.lifetimes.reading import Header
 from vmmem.lifetimes.rows import ESCAPED_COLUMN
 from vmmem.lifetimes.text import GZIP_MAGIC
 from vmmem.lifetimes.writing import destination_status, named_descriptor
 
 _HEAD_BYTES = 2**16
-_TRACE_HEADER = re.compile(rf"id,lower,upper,size(,alignment)?(,label)?(,{ESCAPED_COLUMN})?\r?\n")
+# A recording has no offsets or gaps. Until its process ends, it is not CSV but a binary file.
+_TRACE_START = re.compile(
+    rf"id,lower,upper,size(,alignment)?(,label)?(,{ESCAPED_COLUMN})?"
+    rf"(,{info.FREED_COLUMN},{','.join(info.TIME_COLUMNS)})?"
+    rf"(,{info.STACK_COLUMN},{info.FRAMES_COLUMN})?(,{info.INFO_COLUMN} version=2 [^,\n]*)?\r?\n"
+    r"|vmmem trace, version 2: unfinished\n"
+)
 # How report.html begins. Pages from earlier releases must go on matching.
 _REPORT_START = re.compile(
     r'<!doctype html>\s*<html lang="en">\s*<head>\s*<meta charset="utf-8">\s*'
@@ -46,7 +53,7 @@ def _is_plan(head: str) -> bool:
     return not header.missing and "offset" in header.fields
 
 
-TRACE = Kind("a recorded trace", _TRACE_HEADER.match)
+TRACE = Kind("a recorded trace", _TRACE_START.match)
 PLAN = Kind("a plan", _is_plan)
 STATS = Kind("a file from --stats", re.compile(r'{"time": [0-9.]+, "pid": ').match)
 REPORT = Kind("a vmmem report", _REPORT_START.match)

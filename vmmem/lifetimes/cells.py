@@ -1,5 +1,6 @@
 """Parses the values in a file's cells. A wrong value raises ``ValueError`` with the cause."""
 
+import contextlib
 import re
 from decimal import Decimal
 
@@ -9,7 +10,7 @@ LARGEST_NUMBER = 2**63 - 1
 _WHOLE = re.compile(
     r"\+?(?P<digits>[0-9]+|[1-9][0-9]{0,2}"
     r"(?P<mark>[,. '\u2019\xa0\u202f])[0-9]{3}(?:(?P=mark)[0-9]{3})*)"
-    r"(?:(?!(?P=mark))[.,]0+)?"
+    r"(?:(?!(?P=mark))(?P<decimal_mark>[.,])0+)?"
 )
 _AMBIGUOUS = re.compile(r"\+?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _CAUSES = {
@@ -18,6 +19,10 @@ _CAUSES = {
     r"\+?[0-9.,]+[eE][-+]?[0-9]+": "may have lost digits to its exponent; write it in full",
     r"\+?[0-9.,]*[.,][0-9]+": "is not a whole number",
 }
+
+
+class AmbiguousError(ValueError):
+    """The cell's one comma or point could mark either a fraction or thousands."""
 
 
 def quoted(text: str) -> str:
@@ -42,8 +47,8 @@ def whole_number(column: str, cell: str) -> int:
         return int(cell)
     text = _without_exponent(cell.strip())
     if _AMBIGUOUS.fullmatch(text):
-        cause = "could be a fraction or thousands; write a whole number with digits alone"
-    elif match := _WHOLE.fullmatch(text):
+        raise AmbiguousError(f"{column} {quoted(text)} could be a fraction or thousands")
+    if match := _WHOLE.fullmatch(text):
         digits = re.sub("[^0-9]", "", match["digits"]).lstrip("0") or "0"
         if len(digits) <= 19 and int(digits) <= LARGEST_NUMBER:
             return int(digits)
@@ -54,6 +59,15 @@ def whole_number(column: str, cell: str) -> int:
     raise ValueError(f"{column} {quoted(text)} {cause}" if text else f"{column} {cause}")
 
 
+def decimal_mark_in(cell: str) -> str | None:
+    """The decimal mark that a cell implies, given that :func:`whole_number` has accepted it."""
+    if match := _WHOLE.fullmatch(cell.strip()):
+        return match["decimal_mark"] or {",": ".", ".": ","}.get(match["mark"])
+    return "." if "." in cell else None  # It has an exponent.
+
+
 def check_hint(cell: str) -> None:
     if cell.strip() not in ("", "-1"):  # other tools write -1 for none
-        whole_number("hint", cell)
+        # Hints are not used, so it does not matter which number is meant.
+        with contextlib.suppress(AmbiguousError):
+            whole_number("hint", cell)

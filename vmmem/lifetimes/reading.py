@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import csv
+import io
 import itertools
 import re
-from array import array
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
 
-from vmmem.lifetimes.cells import check_hint, quoted, whole_number
-from vmmem.lifetimes.gaps import normalised, parse_gaps
-from vmmem.lifetimes.rows import ESCAPED, ESCAPED_COLUMN, cell_text
-from vmmem.lifetimes.table import LARGEST_NUMBER, NO_OFFSET, Lifetimes
+from vmmem.lifetimes.building import FIELDS, TableBuilder
+from vmmem.lifetimes.cells import quoted
+from vmmem.lifetimes.info import INFO_COLUMN, Info, is_info, parse_info
+from vmmem.lifetimes.number_columns import RowError
+from vmmem.lifetimes.plain_rows import PlainRows
+from vmmem.lifetimes.rows import ESCAPED_COLUMN, PADDING, marks_escape
+from vmmem.lifetimes.table import Lifetimes
 from vmmem.lifetimes.text import TextFile
 from vmmem.lifetimes.writing import FilePath
 
 _REQUIRED = ("id", "lower", "upper", "size")
-_OPTIONAL = ("alignment", "offset", "label", "hint", "gaps")
-_FIELDS = {name: name for name in (*_REQUIRED, *_OPTIONAL, ESCAPED_COLUMN)} | {
+_FIELDS = {name: name for name in FIELDS} | {
     "buffer": "id",
     "buffer_id": "id",
     "start": "lower",
@@ -27,13 +29,12 @@ _FIELDS = {name: name for name in (*_REQUIRED, *_OPTIONAL, ESCAPED_COLUMN)} | {
 }
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-# What counts as blank: a byte-order mark, DOS's end-of-file character, and white space.
-_PADDING = "\ufeff\x1a\xa0 \t\r\n"
+# About as much text as NumPy's passes over it can keep in the processor's cache.
+_BATCH_CHARACTERS = 2**18
 
 
 def _plain_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip(_PADDING).lower())
+    return re.sub(r"[\s-]+", "_", cell.strip(PADDING).lower())
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -64,6 +65,7 @@ class Sheet:
         self._text = text
         lines = list(itertools.islice(text.open(), _HEADER_SEARCH_LINES))
         self.header = self._find_header(lines)
+        self._info = self._find_info()
         self.places = self._find_places()
         self._refuse_rows_above(lines[: self.header.line - 1])
 
@@ -75,13 +77,24 @@ class Sheet:
         ]
         best = min(candidates, key=lambda header: len(header.missing), default=None)
         if not best or len(best.missing) > 2:
-            cause = "no header was found" if "".join(lines).strip(_PADDING) else "the file is empty"
+            cause = "no header was found" if "".join(lines).strip(PADDING) else "the file is empty"
             raise self._text.error(1, f"{cause}; it needs the columns {','.join(_REQUIRED)}")
         if best.missing:
             raise self._text.error(
                 best.line, f"the header has no column {' or '.join(best.missing)}"
             )
         return best
+
+    def _find_info(self) -> Info | None:
+        try:
+            found = [parse_info(cell) for cell in self.header.cells if is_info(cell)]
+        except ValueError as error:
+            raise self._text.error(self.header.line, str(error)) from None
+        if len(found) > 1:
+            raise self._text.error(
+                self.header.line, f"there are two columns {INFO_COLUMN}; a file holds one trace"
+            )
+        return found[0] if found else None
 
     def _find_places(self) -> dict[str, int]:
         places: dict[str, int] = {}
@@ -108,21 +121,32 @@ class Sheet:
 
         Blank rows are skipped.
         """
-        header, width = self.header, len(self.header.cells)
-        lines = itertools.islice(self._text.open(), header.line, None)
-        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-        line = header.line + 1
+        for line, _, cells in self._parse(self._below_header(), self.header.line + 1):
+            if cells:
+                yield line, cells
+
+    def _below_header(self) -> IO[str]:
+        file = self._text.open()
+        for _ in range(self.header.line):
+            file.readline()
+        return file
+
+    def _parse(self, lines: Iterable[str], first: int) -> Iterator[tuple[int, int, list[str]]]:
+        """Yield each row's first line, the line after its last, and its cells or else ``[]``."""
+        delimiter, width = self.header.delimiter, len(self.header.cells)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = first
         try:
             for cells in reader:
                 if len(cells) != width:
-                    if "".join(cells[width:]).strip(_PADDING):
+                    if "".join(cells[width:]).strip(PADDING):
                         raise self._text.error(
                             line, f"there are {len(cells)} cells, but the header has {width}"
                         )
                     cells = (cells + [""] * width)[:width]
-                if "".join(cells).strip(_PADDING):
-                    yield line, cells
-                line = header.line + reader.line_num + 1
+                following = first + reader.line_num
+                yield line, following, cells if "".join(cells).strip(PADDING) else []
+                line = following
         except csv.Error as error:
             raise self._text.error(
                 line, f"a quoted or overlong cell cannot be read ({error})"
@@ -130,56 +154,43 @@ class Sheet:
 
     def is_escaped(self, cells: list[str]) -> bool:
         """Whether apostrophes were added to this row when it was written."""
-        place = self.places.get(ESCAPED_COLUMN)
-        mark = "" if place is None else cells[place].strip(_PADDING)
-        if mark and mark.lower() != ESCAPED:
-            raise ValueError(f"{ESCAPED_COLUMN} {quoted(mark)} is neither {ESCAPED!r} nor empty")
-        return bool(mark)
+        return ESCAPED_COLUMN in self.places and marks_escape(cells[self.places[ESCAPED_COLUMN]])
 
     def lifetimes(self) -> Lifetimes:
-        id_at, lower_at, upper_at, size_at = (self.places[field] for field in _REQUIRED)
-        alignment_at, offset_at, label_at, hint_at, gaps_at = map(self.places.get, _OPTIONAL)
-        upper_name = _plain_name(self.header.cells[upper_at])
-        ids: list[Hashable] = []
-        labels: list[str] = []
-        gaps: list[tuple[int, ...]] = []
-        lines, lower, upper, size, alignment, offset = (array("q") for _ in range(6))
-        for line, cells in self.rows():
+        header = self.header
+        inclusive = _plain_name(header.cells[self.places["upper"]]) == "end"
+        builder = TableBuilder(self.places, inclusive, self._info)
+        file, line = self._below_header(), header.line + 1
+        while batch := file.read(_BATCH_CHARACTERS) + file.readline():
             try:
-                escaped = self.is_escaped(cells)
-                if not (name := cell_text(cells[id_at], escaped)):
-                    raise ValueError("id is empty")
-                lower.append(whole_number("lower", cells[lower_at]))
-                end = whole_number(upper_name, cells[upper_at]) + (upper_name == "end")
-                if end > LARGEST_NUMBER:
-                    raise ValueError("end overflows 63 bits")
-                upper.append(end)
-                size.append(whole_number("size", cells[size_at]))
-                alignment.append(_optional_number("alignment", cells, alignment_at, 1))
-                offset.append(_optional_number("offset", cells, offset_at, NO_OFFSET))
-                if hint_at is not None:
-                    check_hint(cells[hint_at])
-                if gaps_at is not None:
-                    given = parse_gaps(cells[gaps_at], upper_name == "end")
-                    gaps += ((len(ids), *g) for g in normalised(given, lower[-1], end, size[-1]))
-            except ValueError as error:
-                raise self._text.error(line, str(error)) from None
-            ids.append(name)
-            labels.append("" if label_at is None else cell_text(cells[label_at], escaped))
-            lines.append(line)
-        if len(ids) > 1 and _TOTAL.fullmatch(str(ids[-1])) and 2 * size[-1] == sum(size):
-            raise self._text.error(lines[-1], "this row looks like a total; remove or rename it")
-        table = Lifetimes._from_columns(
-            ids, labels, [lower, upper, size, alignment, offset], gaps=gaps
-        )
-        table._check(lambda index: f"line {lines[index]}", f"{self._text.name}, ")
+                rows = PlainRows(batch, header.delimiter, len(header.cells))
+                builder.add_plain_rows(line, rows)
+                line += rows.count
+            except ValueError:
+                line = self._add_one_by_one(builder, line, batch, file)
+        try:
+            table = builder.finish()
+        except RowError as error:
+            raise self._text.error(builder.lines[error.row], str(error)) from None
+        table._check(lambda index: f"line {builder.lines[index]}", f"{self._text.name}, ")
         return table
 
+    def _add_one_by_one(self, builder: TableBuilder, first: int, batch: str, rest: IO[str]) -> int:
+        """Add the rows that begin in ``batch``, and return the number of the next line.
 
-def _optional_number(column: str, cells: list[str], place: int | None, default: int) -> int:
-    return (
-        default if place is None or not cells[place].strip() else whole_number(column, cells[place])
-    )
+        The last of them may have a quoted cell that goes on in ``rest``.
+        """
+        lines = io.StringIO(batch, newline="").readlines()
+        following = first
+        for line, following, cells in self._parse(itertools.chain(lines, rest), first):
+            try:
+                if cells:
+                    builder.add_row(line, cells)
+            except ValueError as error:
+                raise self._text.error(line, str(error)) from None
+            if following >= first + len(lines):
+                break
+        return following
 
 
 def load(path: FilePath) -> Lifetimes:

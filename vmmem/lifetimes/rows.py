@@ -9,9 +9,13 @@ nothing to escape has no such column.
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO
 
+from vmmem.lifetimes.cells import quoted
+
+# What counts as blank: a byte-order mark, DOS's end-of-file character, and white space.
+PADDING = "\ufeff\x1a\xa0 \t\r\n"
 ESCAPED_COLUMN = "vmmem_escaped"
 ESCAPED = "yes"
 
@@ -21,6 +25,7 @@ _FORMULA = re.compile(rf"[\t\r]|\s*{_SIGN}")
 _SIGNED_NUMBER = re.compile(r"\s*[-+][0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?%?\s*")
 # A spreadsheet may also split a row at semicolons and tabs, and so find a formula inside a cell.
 _NEEDS_QUOTES = re.compile(rf'["\r\n]|[;\t]\s*{_SIGN}')
+_SPECIAL = re.compile(rf"[\s,\"']|{_SIGN}")
 
 
 def is_formula(cell: str) -> bool:
@@ -33,11 +38,32 @@ def needs_escape(text: str) -> bool:
     return bool(_FORMULA.match(text)) or text != text.strip()
 
 
+def _are_simple(texts: Iterable[str]) -> bool:
+    """A quick test of many texts at once. If it passes, none needs quotes or an apostrophe."""
+    return not _SPECIAL.search("".join(texts))
+
+
+def any_needs_escape(texts: Collection[str]) -> bool:
+    return not _are_simple(texts) and any(map(needs_escape, texts))
+
+
+def marks_escape(cell: str) -> bool:
+    """Whether a cell of ``ESCAPED_COLUMN`` says that apostrophes were added to its row."""
+    mark = cell.strip(PADDING)
+    if mark and mark.lower() != ESCAPED:
+        raise ValueError(f"{ESCAPED_COLUMN} {quoted(mark)} is neither {ESCAPED!r} nor empty")
+    return bool(mark)
+
+
 def cell_text(cell: str, row_is_escaped: bool) -> str:
     """The text that a cell stands for."""
     if row_is_escaped and cell.lstrip().startswith("'"):
         return cell.lstrip()[1:]
     return cell.strip()
+
+
+def _gets_apostrophe(text: str, is_unsafe: Callable[[str], bool]) -> bool:
+    return text.lstrip().startswith("'") or is_unsafe(text)
 
 
 def escape_rows(
@@ -52,7 +78,7 @@ def escape_rows(
     for row in rows:
         cells = [*row[:mark], "", *row[mark + 1 :]]
         for place, is_unsafe in tests:
-            if cells[place].lstrip().startswith("'") or is_unsafe(cells[place]):
+            if _gets_apostrophe(cells[place], is_unsafe):
                 cells[place], cells[mark] = "'" + cells[place], ESCAPED
         yield cells
 
@@ -61,6 +87,19 @@ def _quote(cell: str) -> str:
     return (
         '"' + cell.replace('"', '""') + '"' if "," in cell or _NEEDS_QUOTES.search(cell) else cell
     )
+
+
+def text_cells(texts: list[str], escaping: bool) -> tuple[list[str], list[int]]:
+    """Turn ids or labels into cells, and list the rows in which an apostrophe was added.
+
+    ``escaping`` says whether the file has ``ESCAPED_COLUMN``.
+    """
+    if _are_simple(distinct := set(texts)):
+        return texts, []
+    escaped = {text for text in distinct if escaping and _gets_apostrophe(text, needs_escape)}
+    cells = {text: _quote("'" + text if text in escaped else text) for text in distinct}
+    rows = [row for row, text in enumerate(texts) if text in escaped] if escaped else []
+    return list(map(cells.__getitem__, texts)), rows
 
 
 def print_rows(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,12 @@ from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.lifetimes.cells import LARGEST_NUMBER
 from vmmem.lifetimes.fields import NO_OFFSET, NO_TIME, as_lifetime, extra_columns, number_in
 from vmmem.lifetimes.gaps import Gap
+from vmmem.lifetimes.info import Coverage
 from vmmem.lifetimes.lifetime import Lifetime
-from vmmem.lifetimes.rows import ESCAPED_COLUMN, escape_rows, needs_escape, print_rows
+from vmmem.lifetimes.rows import any_needs_escape
+from vmmem.lifetimes.saving import Layout, save_parts
 from vmmem.lifetimes.stacks import Stack
-from vmmem.lifetimes.writing import FilePath, writing_text
+from vmmem.lifetimes.writing import FilePath
 
 __all__ = [
     "LARGEST_NUMBER",
@@ -34,18 +35,6 @@ Column: TypeAlias = NDArray[np.int64]
 
 # The limit on all sizes together. It leaves room to add padding and an offset without overflow.
 LARGEST_TOTAL = 2**61
-
-
-class Coverage(NamedTuple):
-    """How much of a run a trace holds."""
-
-    missed: int = 0
-    """The number of allocations and frees that were left out. Steps keep their true numbers."""
-    complete_from: int = 0
-    """The trace has every block that is live at this step or later. Before it, it has only the
-    blocks that are live at the peak, so live bytes are too low there, except at the peak itself."""
-    ended: bool = True
-    """False if the process was killed, crashed, or was still running."""
 
 
 def _read_only(values: Any, dtype: Any = np.int64) -> NDArray[Any]:
@@ -182,7 +171,9 @@ class Lifetimes:
         refuse(misplaced, "offset ({offset}) is not a multiple of the alignment ({alignment})")
         total = np.cumsum(self.size + self.alignment.astype(float)) + self.offset
         refuse(total > LARGEST_TOTAL, "sizes and offsets overflow: they come to over 2**61 bytes")
-        if len(set(self.ids)) < len(self):
+        # For millions of ids, sorting their hashes takes far less time and memory than a set.
+        hashes = np.sort(np.fromiter(map(hash, self.ids), np.int64, len(self)))
+        if (hashes[1:] == hashes[:-1]).any():
             seen: dict[Hashable, int] = {}
             for index, name in enumerate(self.ids):
                 if (first := seen.setdefault(name, index)) != index:
@@ -263,26 +254,10 @@ class Lifetimes:
 
     def save(self, path: FilePath) -> None:
         """Write a CSV file, whole or not at all. A name that ends in ``.gz`` is gzipped."""
-        columns: dict[str, Iterable[object]] = {"id": self.ids}
-        columns |= {field: map(int, getattr(self, field)) for field in ("lower", "upper", "size")}
-        if (self.alignment != 1).any():
-            columns["alignment"] = map(int, self.alignment)
-        if any(self.labels):
-            columns["label"] = self.labels
-        if (self.offset != NO_OFFSET).any():
-            columns["offset"] = ("" if at == NO_OFFSET else at for at in map(int, self.offset))
-        if len(self.gaps):
-            columns["gaps"] = (
-                " ".join(map(Gap.as_text, self._gaps_of(index))) for index in range(len(self))
-            )
-        header = list(columns)
-        rows: Iterable[Sequence[str]] = zip(*(map(str, c) for c in columns.values()), strict=True)
-        if self._needs_escapes():
-            names = [header.index(name) for name in ("id", "label") if name in header]
-            rows = escape_rows(rows, names, (), len(header))
-            header.append(ESCAPED_COLUMN)
-        with writing_text(path) as file:
-            print_rows(file, header, rows)
+        save_parts(path, [self], Layout.of(self))
 
     def _needs_escapes(self) -> bool:
-        return any(map(needs_escape, itertools.chain(set(self.labels), map(str, self.ids))))
+        batches = (self.ids[first : first + 4096] for first in range(0, len(self), 4096))
+        return any_needs_escape(set(self.labels)) or any(
+            any_needs_escape(list(map(str, batch))) for batch in batches
+        )

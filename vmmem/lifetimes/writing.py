@@ -21,6 +21,8 @@ FilePath: TypeAlias = str | os.PathLike[str]
 
 _DESCRIPTOR_PATH = re.compile(r"(/proc/[^/]+)(?:/task/[0-9]+)?/fd/([0-9]{1,9})")
 _MOST_LINKS = 40  # as many as Linux follows
+# On a trace, the usual level of 6 takes five times as long, and saves only a tenth of the size.
+_GZIP_LEVEL = 2
 
 
 class NamedDescriptor(NamedTuple):
@@ -98,7 +100,7 @@ def writing_text(path: FilePath) -> Iterator[IO[str]]:
         with contextlib.ExitStack() as stack:
             binary: Any = stack.enter_context(_open_binary(name))
             if name.lower().endswith(".gz"):
-                binary = stack.enter_context(gzip.GzipFile("", "wb", 6, binary, mtime=0))
+                binary = stack.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, binary, mtime=0))
             text = io.TextIOWrapper(binary, "utf-8", "backslashreplace", newline="")
             yield text
             text.detach()
