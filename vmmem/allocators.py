@@ -10,7 +10,6 @@ import sys
 from types import EllipsisType
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, Self, SupportsIndex, cast
 
-from vmmem import debugging
 from vmmem.backends import Backend, describe_backend
 from vmmem.buffers import Buffer
 from vmmem.devices import DeviceLike, as_device
@@ -165,9 +164,8 @@ class Allocator(_ext.AllocatorBase):
             resolved = resolve_stream(stream, self.device)
             handle, streams = resolved.handle, BlockStreams(resolved)
         flags = ZERO if zero else 0
-        origin = debugging.describe_caller() if debugging.ENABLED else b""
         most = None if max_nbytes is None else _to_bound(max_nbytes, "max_nbytes")
-        return _ext.allocate_storage(self, size, alignment, flags, handle, streams, origin, most)
+        return _ext.allocate_storage(self, size, alignment, flags, handle, streams, most)
 
     @property
     def limit(self) -> int | Literal["auto"] | None:

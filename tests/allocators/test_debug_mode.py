@@ -94,6 +94,14 @@ def test_leaks_are_listed_by_line(debug):
     ]
 
 
+def test_a_leak_under_a_hook_has_the_user_s_line_and_label(debug):
+    report = debug("""
+        with vmmem.integrations.numpy.install(), vmmem.tracing.label("cache"):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(np.ones(125)))
+    """)
+    assert re.fullmatch(r"vmmem: leaked 1000 bytes .*script.py:3 in <module> \(cache\)\n", report)
+
+
 @pytest.mark.parametrize(("bug", "words"), [("overrun", "overrun"), ("after-free", "after free")])
 def test_a_c_program_needs_no_rebuild(tmp_path, bug, words):
     program = compile_c("stray_access.c", tmp_path / "program")

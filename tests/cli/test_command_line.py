@@ -135,6 +135,7 @@ def test_plan_shows_progress_on_a_terminal_and_stops_at_ctrl_c():
         ("run --stats trace.csv true", "is not a file from --stats"),
         ("run --stats absent/stats true", "its folder is missing"),
         ("run --stats out --trace out true", "need a file each"),
+        ("run --stacks true", "--stacks needs --trace"),
         ("run --trace out --trace-memory 1 true", "must be at least"),
     ],
 )

@@ -18,7 +18,7 @@ APP = "import numpy; numpy.ones(1000); print('ran')\n"
 
 # Each command's line, and how its output begins.
 WRITERS = {
-    "run": ("vmmem run --trace {} quiet.py", "id,lower,upper,size\n"),
+    "run": ("vmmem run --trace {} quiet.py", "id,lower,upper,size,"),
     "plan": ("vmmem plan trace.csv -o {}", PLAN),
     "report": ("vmmem report trace.csv -o {}", "<!doctype html>"),
 }

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,6 +140,16 @@ def test_all_four_share_one_pool_with_a_limit(pool):
     assert stats.live_blocks == 0
     assert stats.peak_live_bytes == trace.lifetimes.peak_live_bytes > 16 * MIB
     assert stats.peak_reserved_bytes <= 64 * MIB
+
+
+def test_a_host_s_blocks_have_the_line_that_called_it(host, pool):
+    with install(host, pool) as hook:
+        model, x = MODELS[host](hook), square(64)
+        with vmmem.tracing.record(pool, stacks=True) as trace:
+            line = (model(x), sys._getframe().f_lineno)[1]
+    here = __file__, line, "test_a_host_s_blocks_have_the_line_that_called_it"
+    assert len(trace) > 0
+    assert all(here in buffer.stack for buffer in trace)
 
 
 def test_a_missing_host_names_its_extra():

@@ -171,7 +171,9 @@ static void record_briefly(void) {
     char summary[VMMEM_SUMMARY_BYTES];
     size_t count;
     uint64_t missed;
+    vmmem_journal *journal;
     OK(vmmem_recording_start(pool, 16 << 10, &recording));
+    OK(vmmem_journal_start(pool, NULL, 4096, VMMEM_JOURNAL_STACKS, &journal));
     vmmem_allocator_summary(pool, summary, sizeof summary);
     usleep(100);
     const vmmem_event *events = vmmem_recording_events(recording, &count, &missed);
@@ -187,6 +189,7 @@ static void record_briefly(void) {
     }
     EXPECT(repeated_frees <= 2);
     vmmem_recording_end(recording);
+    vmmem_journal_end(journal);
 }
 
 static void manage(void) {

@@ -43,7 +43,7 @@ def test_a_program_is_hooked_limited_and_recorded(tmp_path):
         graph.replay()
         print(result.cpu().sum().item(), os.getpid())
         """,
-        *("--limit", "512MiB", "--trace", "run.csv"),
+        *("--limit", "512MiB", "--trace", "run.csv", "--stacks"),
     )
     refused, total, pid = result.stdout.split()
     summary = summaries(result.stderr)[int(pid)]
@@ -52,7 +52,9 @@ def test_a_program_is_hooked_limited_and_recorded(tmp_path):
     assert "torch on CUDA hooked" in summary.hosts
     device = summary.devices["cuda:0"]
     assert (108 <= device.live <= device.reserved <= 512, device.refused) == (True, 1)
-    assert 100 * MIB in {buffer.size for buffer in load(tmp_path / "run.cuda0.csv")}
+    stacks = {buffer.size: buffer.stack for buffer in load(tmp_path / "run.cuda0.csv")}
+    assert stacks[100 * MIB][0][1:] == (7, "<module>")
+    assert stacks[4 * MIB][0].file == "<native thread>"  # autograd's, which made the gradient
 
 
 @pytest.mark.sim

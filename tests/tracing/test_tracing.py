@@ -3,7 +3,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import KIB, MIB, run_python
+from support import MIB, run_python
 
 import vmmem
 from vmmem.lifetimes import Lifetime
@@ -84,19 +84,6 @@ def test_labels_may_end_in_any_order(pool):
     for name, error in (5, TypeError), ("a\0", ValueError):
         with pytest.raises(error, match="name"), label(name):
             pass
-
-
-@pytest.mark.parametrize("name", ["", "x" * 100])
-def test_a_full_recording_says_so(pool, name):
-    def overfill():
-        with record(pool, max_bytes=KIB) as trace, label(name):
-            for _ in range(100):
-                pool.empty(1)
-        return trace
-
-    with pytest.warns(RuntimeWarning, match="filled its 1,024 bytes"):
-        trace = overfill()
-    assert (len(trace), trace.missed) == ((14, 172) if name else (16, 168))
 
 
 def test_recordings_may_overlap_and_end_in_any_order(pool):

@@ -6,12 +6,15 @@ variables that begin with VMMEM_RUN_ are private, and native/run/start.c reads t
 
 import argparse
 import contextlib
+import glob
 import os
 import re
 import sys
 from pathlib import Path
 
+from vmmem.cli import outputs
 from vmmem.errors import InvalidValueError
+from vmmem.lifetimes.journal_names import is_own_file
 from vmmem.lifetimes.writing import named_descriptor
 from vmmem.native.binding import preload_path, private_library
 
@@ -66,17 +69,37 @@ def _destination(option: str, path: str) -> dict[str, object]:
     }
 
 
-def _trace_settings(path: str, max_bytes: int) -> dict[str, object]:
+def _suffix(path: str) -> str:
+    """The ending before which a child's id goes, such as ``.csv`` or ``.csv.gz``."""
+    stem, suffix = os.path.splitext(path)
+    return os.path.splitext(stem)[1] + suffix if suffix.lower() == ".gz" else suffix
+
+
+def _devices_with_traces(path: str) -> str:
+    """The ids of the CUDA devices whose traces an earlier run has left beside ``path``."""
+    suffix = _suffix(path)
+    start, ids = f"{path.removesuffix(suffix)}.cuda", []
+    for name in glob.glob(f"{glob.escape(start)}[0-9]*{glob.escape(suffix)}"):
+        with contextlib.suppress(InvalidValueError, OSError):
+            outputs.check(name, outputs.TRACE)
+            if os.path.isfile(name) and not os.path.islink(name):
+                ids.append(name.removesuffix(suffix).rpartition(".cuda")[2])
+    return f",{','.join(ids)},"
+
+
+def _trace_settings(path: str, max_bytes: int, stacks: bool) -> dict[str, object]:
     settings = _destination("TRACE", path)
-    arguments = f"{settings['TRACE']!a}, {bool(settings['TRACE_FILE'])}, *sys.argv[1:]"
-    is_file = not named_descriptor(path) and (os.path.isfile(path) or not os.path.exists(path))
     return settings | {
         "TRACE_MEMORY": max_bytes,
-        "TRACE_OWN_FILES": is_file or None,  # A pipe or a device has no names beside it.
+        "TRACE_OWN_FILES": is_own_file(path),
+        "TRACE_SUFFIX_BYTES": len(os.fsencode(_suffix(path))),
+        "TRACE_EARLIER_DEVICES": _devices_with_traces(path),
+        "STACKS": stacks and f"{Path(__file__).absolute().parents[1]}{os.sep}",  # the files to hide
         "PYTHON": sys.executable,
         "TRACE_SAVER": (
             f"import sys; sys.path[:] = {list(map(os.path.abspath, sys.path))!a}; "
-            f"from vmmem.cli.tracefile import save; save({arguments})"
+            f"from vmmem.cli.tracefile import save; "
+            f"save({bool(settings['TRACE_FILE'])}, *sys.argv[1:])"
         ),
     }
 
@@ -95,7 +118,7 @@ def for_program(args: argparse.Namespace) -> dict[str, str]:
     if args.stats is not None:
         settings |= _destination("STATS", args.stats)
     if args.trace is not None:
-        settings |= _trace_settings(args.trace, args.trace_memory)
+        settings |= _trace_settings(args.trace, args.trace_memory, args.stacks)
     environment |= {_PREFIX + name: str(value) for name, value in settings.items() if value}
 
     libraries = [private_library("run")]

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from vmmem import planning
 from vmmem.cli import arguments, outputs
 from vmmem.cli.console import print_to_stderr
+from vmmem.cli.replay import _limits_of
 from vmmem.errors import InvalidValueError
+from vmmem.lifetimes.loading import open_trace
 from vmmem.lifetimes.reading import Sheet
 from vmmem.lifetimes.rows import ESCAPED_COLUMN, cell_text, escape_rows, is_formula, print_rows
-from vmmem.lifetimes.text import TextFile
+from vmmem.lifetimes.table import Lifetimes
 from vmmem.lifetimes.writing import writing_text
 from vmmem.planning.plans import DEFAULT_TIME_LIMIT
 from vmmem.sizes import describe_size, format_size
@@ -118,11 +120,21 @@ def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], It
     return header, plain_rows()
 
 
+def _write_plan(source: Sheet | Lifetimes, plan: planning.Plan, output: str | None) -> None:
+    if not isinstance(source, Sheet):  # A journal has no cells to copy.
+        source._with(offset=plan.buffers.offset).save(output or "/dev/stdout")
+    elif output:
+        with writing_text(output) as file:
+            print_rows(file, *_rows_with_offsets(source, plan))
+    else:
+        print_rows(sys.stdout, *_rows_with_offsets(source, plan))
+
+
 def execute(args: argparse.Namespace) -> int:
     if args.output is not None:
         outputs.check(args.output, outputs.PLAN, [args.file])
-    sheet = Sheet(TextFile.read(args.file))
-    buffers = sheet.lifetimes()
+    source = open_trace(args.file)
+    buffers = source.lifetimes() if isinstance(source, Sheet) else source
     try:
         with _progress_line() as progress:
             plan = planning.plan(
@@ -131,16 +143,15 @@ def execute(args: argparse.Namespace) -> int:
     except InvalidValueError as error:
         raise InvalidValueError(f"{args.file}: {error}") from None
 
-    if plan.fits and args.output:
-        with writing_text(args.output) as file:
-            print_rows(file, *_rows_with_offsets(sheet, plan))
-    elif plan.fits and not args.json:
-        print_rows(sys.stdout, *_rows_with_offsets(sheet, plan))
+    if plan.fits and (args.output or not args.json):
+        _write_plan(source, plan, args.output)
     if args.json:
         fields = "status", "fits", "size", "lower_bound", "optimal", "offsets"
         print(
             json.dumps({"capacity": args.capacity} | {name: getattr(plan, name) for name in fields})
         )
     sys.stdout.flush()  # so that a failure is reported instead of the verdict
+    if limits := _limits_of(buffers.coverage):
+        print_to_stderr(f"vmmem plan: the trace {' and '.join(limits)}")
     print_to_stderr(f"vmmem plan: {_verdict(plan, args.capacity)}")
     return _EXIT_STATUS[plan.status]

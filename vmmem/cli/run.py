@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from vmmem.cli import arguments, console, environment, outputs, program
 from vmmem.errors import InvalidValueError
+from vmmem.lifetimes.journal_names import is_own_file, write_note
 from vmmem.manager import MemoryManager
-from vmmem.tracing.recording import DEFAULT_MAX_BYTES, EVENT_BYTES
+from vmmem.tracing.recording import DEFAULT_MAX_BYTES, LEAST_MAX_BYTES
 
 _PAGE = 2 * 2**20
 
@@ -50,13 +51,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stats", metavar="FILE", help="append a line of JSON for each process, every 2 seconds"
     )
-    parser.add_argument("--trace", metavar="FILE", help="save every allocation and free as CSV")
+    parser.add_argument(
+        "--trace", metavar="FILE", help="save every allocation and free, even if killed"
+    )
+    parser.add_argument(
+        "--stacks", action="store_true", help="give each block of the trace its Python stack"
+    )
     parser.add_argument(
         "--trace-memory",
         type=arguments.size,
         default=DEFAULT_MAX_BYTES,
         metavar="SIZE",
-        help="memory for the recording, which takes 64 bytes a buffer (default: 256MiB)",
+        help="room on disk for the latest buffers, at 64 bytes each (default: 256MiB)",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("-c", dest="code", nargs=argparse.REMAINDER, help="run Python code")
@@ -90,8 +96,10 @@ def _possible_inputs(words: list[str]) -> Iterator[str | int]:
 def _check_options(args: argparse.Namespace, words: list[str]) -> None:
     if isinstance(args.limit, int) and args.limit < _PAGE:
         raise InvalidValueError(f"--limit is {args.limit} bytes, below the pool's page of 2MiB")
-    if args.trace is not None and args.trace_memory < EVENT_BYTES:
-        raise InvalidValueError(f"--trace-memory must be at least {EVENT_BYTES} bytes")
+    if args.stacks and args.trace is None:
+        raise InvalidValueError("--stacks needs --trace FILE")
+    if args.trace is not None and args.trace_memory < LEAST_MAX_BYTES:
+        raise InvalidValueError(f"--trace-memory must be at least {LEAST_MAX_BYTES} bytes")
     for path, kind in (args.trace, outputs.TRACE), (args.stats, outputs.STATS):
         if path is not None:
             outputs.check(path, kind, _possible_inputs(words))
@@ -116,6 +124,8 @@ def execute(args: argparse.Namespace) -> NoReturn:
             os.environ[name] = text
     MemoryManager().get_or_create_allocator("cpu")  # which refuses a bad value in either
     variables = environment.for_program(args)
+    if args.trace is not None and is_own_file(args.trace):
+        write_note(args.trace)
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores, for its children too
         signal.signal(number, signal.SIG_DFL)
     os.execve(chosen.executable, chosen.words, variables)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from vmmem.lazy import defer
 
 if TYPE_CHECKING:
-    from vmmem.lifetimes.reading import load
+    from vmmem.lifetimes.loading import load
     from vmmem.lifetimes.table import Lifetime, Lifetimes
 
 __all__ = ["Lifetime", "Lifetimes", "load"]
 
-defer(__name__, {".reading": ["load"], ".table": ["Lifetime", "Lifetimes"]})
+defer(__name__, {".loading": ["load"], ".table": ["Lifetime", "Lifetimes"]})

@@ -149,7 +149,6 @@ def allocate_storage(
     flags: int,
     stream: int,
     streams: BlockStreams | None,
-    origin: bytes,
     max_nbytes: int | None = None,
     /,
 ) -> Storage: ...

@@ -15,9 +15,10 @@ from vmmem.native import _ext
 
 UNLIMITED = 2**64 - 1
 NO_DECAY = -1.0
-SUMMARY_BYTES = 1280
+SUMMARY_BYTES = 2 * 1280  # with room for the lines that stacks add
 DEFAULT_TYPE = 0
 ZERO, TRANSIENT_STREAM = 0x1, 0x200
+JOURNAL_STACKS = 0x1
 
 
 class CDevice(ctypes.Structure):
@@ -73,9 +74,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "check_awake": (_STATUS, CDevice, c_void_p),
     "allocator_check": (_STATUS, c_void_p),
     "allocator_summary": (None, c_void_p, c_char_p, c_size_t),
-    "recording_start": (_STATUS, c_void_p, c_size_t, _OUT_POINTER),
-    "recording_events": (c_void_p, c_void_p, POINTER(c_size_t), POINTER(ctypes.c_uint64)),
-    "recording_end": (None, c_void_p),
+    "journal_start": (_STATUS, c_void_p, c_char_p, c_size_t, c_uint, _OUT_POINTER),
+    "journal_open": (c_int, c_void_p, POINTER(c_int)),
+    "journal_end": (None, c_void_p),
+    "stacks_available": (c_bool,),
+    "stacks_hide": (_STATUS, c_char_p),
+    "stacks_end": (None,),
     "set_label": (_STATUS, c_char_p),
     "record_peer_stream": (_STATUS, c_void_p, c_void_p, c_int, c_void_p),
     "get_stream": (_STATUS, c_void_p, c_void_p, _OUT_POINTER),

@@ -1,6 +1,8 @@
 """Gives the extension the classes to instantiate, and the Python side of its slow paths."""
 
+import atexit
 import functools
+import os
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from vmmem.buffers import Buffer
 from vmmem.devices import Device
 from vmmem.dtypes import SCALARS, DataType, DTypeLike, from_code, is_torch_dtype
 from vmmem.native import _ext
+from vmmem.native.binding import lib
 from vmmem.numpy_rule import huge_page_switch
 from vmmem.storage import dlpack_table
 from vmmem.storage.ndarray import NDArray
@@ -55,6 +58,8 @@ def _streams_of_block(stream: Stream) -> BlockStreams:
 
 
 def connect() -> None:
+    lib.vmmem_stacks_hide(os.fsencode(os.path.dirname(errors.__file__) + os.sep))
+    atexit.register(lib.vmmem_stacks_end)
     _ext.configure(
         naive_class=NaiveAllocator,
         pooled_class=PooledAllocator,

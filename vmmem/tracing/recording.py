@@ -1,121 +1,120 @@
-"""Recording an allocator. The log itself is kept by the C library."""
+"""Recording an allocator. The journal itself is kept by the C library."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import os
+import platform
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, SupportsIndex
-
-import numpy as np
+import weakref
+from collections.abc import Iterator
+from typing import SupportsIndex
 
 from vmmem.allocators import Allocator
-from vmmem.devices import CUDA
-from vmmem.errors import InvalidTypeError, InvalidValueError
-from vmmem.lifetimes.table import NO_OFFSET, Lifetime, Lifetimes
+from vmmem.errors import HookError, InvalidTypeError
+from vmmem.lifetimes.journal import Header, Reader, read_header
+from vmmem.lifetimes.journal_names import is_own_file, remove_journal, write_note
+from vmmem.lifetimes.journal_tables import read_journal, save_journal
+from vmmem.lifetimes.table import Lifetime, Lifetimes
 from vmmem.lifetimes.writing import FilePath
 from vmmem.manager import choose_allocator
 from vmmem.native import _ext
-from vmmem.native.binding import call_for_pointer, lib
+from vmmem.native.binding import JOURNAL_STACKS, call_for_pointer, lib
+from vmmem.tracing.labels import label as label
 
 DEFAULT_MAX_BYTES = 256 * 2**20
+LEAST_MAX_BYTES = 32
 
-# A vmmem_event is four words.
-_PTR, _NBYTES, _ALIGNMENT, _LABEL, _WORDS = range(5)
-EVENT_BYTES = 8 * _WORDS
+# A program may keep thousands of traces, so one that is small gives up its descriptor.
+_MOST_BYTES_IN_MEMORY = 2**20
+_NAME = "the recording"
 
 
-class Log(NamedTuple):
-    """A copy of the C library's log.
+def describe_loss(header: Header, option: str) -> str:
+    """Say why a journal has left events out. ``option`` is the setting that gives it more room."""
+    if header.error:
+        return (
+            f"the trace ends early, and missed the last {header.events_too_late:,} allocations and "
+            f"frees: {os.strerror(header.error)}"
+        )
+    return (
+        f"the trace is full, so of its {header.steps:,} allocations and frees it keeps the peak and "
+        f"the last {header.steps - header.complete_from:,}; raise {option} to keep more"
+    )
 
-    It is made without NumPy, which may be hooked to an allocator that has just run out of memory.
-    """
 
-    events: bytes
-    labels: dict[int, str]
-    missed: int
+class _OpenJournal:
+    """A descriptor of our own for a journal's file, which is closed with this object."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
 
     @classmethod
-    def of(cls, events: bytes, missed: int, text_at: Callable[[int], bytes]) -> Log:
-        """``text_at`` reads a label, given its address in the process that was recorded."""
-        texts = set(memoryview(events).cast("Q")[_LABEL::_WORDS]) - {0}
-        return cls(events, {text: text_at(text).decode(errors="replace") for text in texts}, missed)
+    def of(cls, handle: int) -> _OpenJournal | None:
+        """None in a forked child that has not allocated yet."""
+        descriptor = ctypes.c_int()
+        if error := lib.vmmem_journal_open(handle, descriptor):
+            raise OSError(error, f"the recording's file is lost: {os.strerror(error)}")
+        return cls(descriptor.value) if descriptor.value >= 0 else None
+
+    def __call__(self, nbytes: int, offset: int) -> bytes:
+        return os.pread(self.descriptor, nbytes, offset)
 
 
-def _copy_log(handle: int) -> Log:
-    count, missed = ctypes.c_size_t(), ctypes.c_uint64()
-    address = lib.vmmem_recording_events(handle, count, missed)
-    events = bytes((ctypes.c_char * (EVENT_BYTES * count.value)).from_address(address))
-    return Log.of(events, missed.value, ctypes.string_at)
-
-
-def pair_up(log: Log, usual_alignment: int) -> Lifetimes:
-    """Match each allocation in the log with its free, to give one buffer."""
-    events = np.frombuffer(log.events, np.int64).reshape(-1, _WORDS)
-    ptrs, is_alloc = events[:, _PTR], events[:, _ALIGNMENT] > 0
-    # A block ends at the next event for its address, or else just after the log. A free with no
-    # allocation before it is of a block from before the recording, and gets no step number.
-    order = np.argsort(ptrs, kind="stable")
-    paired = is_alloc[order[:-1]] & (ptrs[order[:-1]] == ptrs[order[1:]])
-    ending = np.full(len(events), len(events))
-    ending[order[:-1][paired]] = order[1:][paired]
-    is_step = np.append(is_alloc, True)
-    is_step[ending] = True
-    steps = np.cumsum(is_step) - 1
-
-    blocks = events[is_alloc]
-    # Every block gets the device's usual alignment, so only a larger one was asked for.
-    alignments = np.where(blocks[:, _ALIGNMENT] > usual_alignment, blocks[:, _ALIGNMENT], 1)
-    lower, upper = steps[:-1][is_alloc], steps[ending[is_alloc]]
-    numbers = lower, upper, blocks[:, _NBYTES].copy(), alignments, np.full(len(blocks), NO_OFFSET)
-    labels = [log.labels.get(text, "") for text in blocks[:, _LABEL].tolist()]
-    return Lifetimes._from_columns(list(map(str, range(len(blocks)))), labels, numbers)
+def _read_bytes(data: bytes, nbytes: int, offset: int) -> bytes:
+    return data[offset : offset + nbytes]
 
 
 class Trace:
     """What :func:`record` has captured. It can be read inside the ``with`` block too."""
 
-    def __init__(self, handle: int, usual_alignment: int) -> None:
-        self._source: int | Log = handle
-        self._usual_alignment = usual_alignment
+    def __init__(self, handle: int) -> None:
+        self._handle: int | None = handle
+        self._ended: Reader | None = None
         self._final: Lifetimes | None = None
         self._lock = threading.RLock()
 
-    def _log(self) -> Log:
+    def _end(self) -> _OpenJournal | None:
+        """This uses no NumPy, which may be hooked to an allocator that has run out of memory."""
         with self._lock:
-            return _copy_log(self._source) if isinstance(self._source, int) else self._source
-
-    def _end(self) -> None:
-        with self._lock:
-            handle = self._source
-            assert isinstance(handle, int)
-            self._source = Log(b"", {}, 0)  # in case there is no memory for the copy
+            handle, self._handle = self._handle, None
+            assert handle
             try:
-                self._source = _copy_log(handle)
+                self._ended = journal = _OpenJournal.of(handle)
             finally:
-                lib.vmmem_recording_end(handle)
+                lib.vmmem_journal_end(handle)
+            if journal and (size := os.fstat(journal.descriptor).st_size) <= _MOST_BYTES_IN_MEMORY:
+                self._ended = functools.partial(_read_bytes, journal(size, 0))
+            return journal
 
     @property
     def lifetimes(self) -> Lifetimes:
         """The buffers, numbered in order. Those that were never freed share the last ``upper``."""
         if self._final is not None:
             return self._final
-        log = self._log()
-        table = pair_up(log, self._usual_alignment)
-        if log is self._source:
+        with self._lock:
+            has_ended = self._handle is None
+            read = self._ended if self._handle is None else _OpenJournal.of(self._handle)
+        table = read_journal(read, _NAME) if read else Lifetimes()
+        if has_ended:
             self._final = table
         return table
 
     @property
     def missed(self) -> int:
-        """The number of allocations and frees that came after the recording was full."""
-        return self._log().missed
+        """The number of allocations and frees that were left out, for lack of room."""
+        return self.lifetimes.coverage.missed
 
     def save(self, path: FilePath) -> None:
         """Write a CSV file, whole or not at all. A name that ends in ``.gz`` is gzipped."""
-        self.lifetimes.save(path)
+        if self._ended:
+            save_journal(self._ended, _NAME, path)
+        else:
+            self.lifetimes.save(path)
 
     def __len__(self) -> int:
         return len(self.lifetimes)
@@ -124,61 +123,48 @@ class Trace:
         return iter(self.lifetimes)
 
 
+def _start(allocator: Allocator, max_bytes: int, stacks: bool, path: str | None) -> Trace:
+    if stacks and not lib.vmmem_stacks_available():
+        raise HookError(f"vmmem cannot read the stacks of this Python, {platform.python_version()}")
+    name = None
+    if path and is_own_file(path) and max_bytes >= LEAST_MAX_BYTES:
+        write_note(path)
+        name = os.fsencode(path)
+    flags = JOURNAL_STACKS if stacks else 0
+    return Trace(
+        call_for_pointer(lib.vmmem_journal_start, allocator.handle, name, max_bytes, flags)
+    )
+
+
 @contextlib.contextmanager
 def record(
-    allocator: Allocator | None = None, *, max_bytes: SupportsIndex = DEFAULT_MAX_BYTES
+    allocator: Allocator | None = None,
+    *,
+    max_bytes: SupportsIndex = DEFAULT_MAX_BYTES,
+    stacks: bool = False,
+    path: FilePath | None = None,
 ) -> Iterator[Trace]:
     """Within a ``with`` block, capture every allocation and free of ``allocator``.
 
-    The default is the CPU's allocator. The log takes 64 bytes for each buffer, up to ``max_bytes``.
-    If it fills, the trace ends there, and a ``RuntimeWarning`` says so.
+    The default is the CPU's allocator. With ``stacks``, each buffer has the Python stack that
+    allocated it. With a ``path``, the trace is saved there at the end, and can be read there even
+    if the process is killed first.
+
+    The trace goes to a file as the program runs, at 64 bytes for each buffer. Beyond ``max_bytes``
+    it keeps only the peak and the latest buffers, and a ``RuntimeWarning`` says so.
     """
     source, size = choose_allocator(None, allocator), _ext.as_size(max_bytes, "max_bytes")
-    usual_alignment = 256 if source.device.type == CUDA else 64
-    trace = Trace(call_for_pointer(lib.vmmem_recording_start, source.handle, size), usual_alignment)
+    if not isinstance(path, str | os.PathLike | None):
+        raise InvalidTypeError(f"path must be a path or None, got {path!r}")
+    # The program may change its folder meanwhile.
+    destination = None if path is None else os.path.join(os.getcwd(), path)
+    trace, process = _start(source, size, stacks, destination), os.getpid()
     try:
         yield trace
     finally:
-        trace._end()
-        if trace.missed:
-            warnings.warn(
-                f"the recording filled its {size:,} bytes, and missed the last {trace.missed:,} "
-                "allocations and frees",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-
-
-class _Regions(threading.local):
-    """The names of this thread's open :func:`label` statements, outermost first."""
-
-    def __init__(self) -> None:
-        self.open: dict[object, str] = {}
-
-    def publish(self) -> None:
-        path = "/".join(list(self.open.values()))
-        lib.vmmem_set_label(path.encode(errors="backslashreplace") or None)
-
-
-_regions = _Regions()
-
-
-@contextlib.contextmanager
-def label(name: str) -> Iterator[None]:
-    """Label what this thread allocates within a ``with`` block, or a decorated function.
-
-    Nested labels are joined with ``/``.
-    """
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"name must be a string, got {name!r}")
-    if "\0" in name:
-        raise InvalidValueError(f"name must have no NUL character, got {name!r}")
-    # Generators and tasks can leave their `with` statements in any order.
-    regions, key = _regions.open, object()
-    regions[key] = name
-    try:
-        _regions.publish()
-        yield
-    finally:
-        del regions[key]
-        _regions.publish()
+        if journal := trace._end():
+            if destination and os.getpid() == process:
+                trace.save(destination)
+                remove_journal(destination, journal.descriptor)
+            if (header := read_header(journal, _NAME)).complete_from or header.error:
+                warnings.warn(describe_loss(header, "max_bytes"), RuntimeWarning, stacklevel=3)

@@ -104,7 +104,15 @@ def _leave_the_path() -> None:
         os.environ["PYTHONPATH"] = rest
 
 
+def _end_stacks() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).vmmem_stacks_end()
+
+
 _leave_the_path()
+if "VMMEM_RUN_STACKS" in os.environ:  # The program may never import vmmem, which does this too.
+    __import__("atexit").register(_end_stacks)
 HostHooker().start()
 # If there is no other sitecustomize, Python expects the error that this raises.
 del sys.modules[__name__]

@@ -53,6 +53,16 @@ struct found_block {
 
 typedef void (*block_visitor)(void *context, struct found_block block);
 
+/* A line of the program, and the live blocks that are put down to it. Few are ever shown, so the
+ * text is made only on request. It is valid while the allocator's lock is held. */
+struct holder {
+    size_t nbytes, blocks;
+    void (*describe)(const struct holder *, char *text, size_t size);
+    const void *source, *frame; /* for `describe` */
+};
+
+typedef void (*holder_visitor)(void *context, struct holder holder);
+
 typedef void (*extent_visitor)(void *context, vmmem_extent extent);
 
 /* How much to do about freed blocks that a layer has not yet passed to its inner layer. */
@@ -101,8 +111,9 @@ struct layer_ops {
     void (*visit)(struct layer *, block_visitor, void *context);
     /* In the order of their addresses within a range. Neighbours may have the same user. */
     void (*visit_extents)(struct layer *, extent_visitor, void *context);
-    /* The text that describes a live block to people, or NULL. */
-    const char *(*label_of)(struct layer *, const void *ptr);
+    /* Writes where a live block came from, for people. Returns false if that is not known. */
+    bool (*describe_block)(struct layer *, const void *ptr, char *text, size_t size);
+    void (*visit_holders)(struct layer *, holder_visitor, void *context);
 
     /* Applies the cache limit, and gives idle memory back until at most `reserved` bytes remain. */
     void (*shrink)(struct layer *, size_t reserved);

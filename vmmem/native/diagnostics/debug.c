@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "core/allocator.h"
+#include "origins/origin.h"
 #include "support/error.h"
 
 #define QUARANTINE_BYTES (64 * MIB)
@@ -147,8 +148,8 @@ static vmmem_status debug_alloc(struct layer *layer, struct request *request, vo
         .node.nbytes = request->nbytes,
         .front = debugger->guards ? request->alignment : 0,
         .rear = debugger->guards ? REAR_GUARD : 0,
-        .origin = "an unknown place, in native code",
     };
+    describe_origin(block->origin, sizeof block->origin);
     bool zero = request->zero;
     void *padded;
     size_t max_nbytes = request->max_nbytes;

@@ -1,28 +1,13 @@
-/* Recording, as the outermost layer of every allocator. It is bypassed unless a recording is under
- * way. */
+/* Recording, as the outermost layer of every allocator. It is bypassed unless it has a listener. */
+#include "diagnostics/recording.h"
+
 #include <string.h>
 
-#include "core/allocator.h"
 #include "support/error.h"
-#include "support/os.h"
-
-enum { RECENT_LABELS = 256 };
-
-/* Events fill the memory from its start, and the labels' text from its end. */
-struct vmmem_recording {
-    struct layer *layer;
-    struct link link;
-    size_t size;
-    atomic_size_t count; /* These two are read without the lock. */
-    _Atomic uint64_t missed;
-    char *text;
-    const char *recent_labels[RECENT_LABELS];
-    vmmem_event *events;
-};
 
 struct recorder {
     struct layer layer;
-    struct link recordings; /* oldest first */
+    struct link listeners; /* oldest first */
 };
 
 extern const struct layer_ops recording_layer;
@@ -31,68 +16,12 @@ static struct recorder *as_recorder(struct layer *layer) {
     return container_of(layer, struct recorder, layer);
 }
 
-/* ---- Labels ---- */
+#define for_each_listener(name, layer)                                                             \
+    list_for_each(name, &as_recorder(layer)->listeners, struct listener, link)
 
-static pthread_key_t label_key;
-static bool have_label_key;
-
-__attribute__((constructor)) static void create_label_key(void) {
-    have_label_key = pthread_key_create(&label_key, free) == 0;
-}
-
-static char *label_of_this_thread(void) {
-    return have_label_key ? pthread_getspecific(label_key) : NULL;
-}
-
-vmmem_status vmmem_set_label(const char *label) {
-    char *old = label_of_this_thread(), *copy = label ? strdup(label) : NULL;
-    if ((label && !copy) || !have_label_key || pthread_setspecific(label_key, copy) != 0) {
-        free(copy);
-        return fail_bookkeeping();
-    }
-    free(old);
-    return VMMEM_OK;
-}
-
-/* ---- The log ---- */
-
-static bool has_room_for(const vmmem_recording *recording, size_t text_bytes) {
-    size_t room = (size_t)(recording->text - (char *)(recording->events + recording->count));
-    return room >= sizeof(vmmem_event) + text_bytes;
-}
-
-/* NULL if there is no room for the text and an event. */
-static const char *store_label(vmmem_recording *recording, const char *label) {
-    size_t length = 0, hash = 0;
-    for (; label[length]; length++)
-        hash = hash * 31 + (unsigned char)label[length];
-    const char **recent = &recording->recent_labels[hash % RECENT_LABELS];
-    if (*recent && strcmp(*recent, label) == 0)
-        return *recent;
-    if (!has_room_for(recording, length + 1))
-        return NULL;
-    recording->text -= length + 1;
-    return *recent = memcpy(recording->text, label, length + 1);
-}
-
-/* After one miss it takes nothing more, so that no event is missing between two that it holds. */
-static void append(vmmem_recording *recording, vmmem_event event, const char *label) {
-    if (recording->missed || (label && !(event.label = store_label(recording, label))) ||
-        !has_room_for(recording, 0)) {
-        recording->missed++;
-        return;
-    }
-    recording->events[recording->count] = event;
-    store_release(&recording->count, recording->count + 1);
-}
-
-/* An alignment of 0 marks a free. */
 static void log_event(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
     ASSERT_LOCKED(layer->allocator);
-    list_for_each(recording, &as_recorder(layer)->recordings, vmmem_recording, link) {
-        append(recording, (vmmem_event){ptr, nbytes, alignment, NULL},
-               alignment ? label_of_this_thread() : NULL);
-    }
+    for_each_listener(listener, layer) { listener->ops->hear(listener, ptr, nbytes, alignment); }
 }
 
 static void lock_and_log(struct layer *layer, const void *ptr, size_t nbytes, size_t alignment) {
@@ -108,7 +37,7 @@ static void lock_and_log(struct layer *layer, const void *ptr, size_t nbytes, si
 
 static bool recording_init(struct layer *layer) {
     layer->bypassed = true;
-    list_init(&as_recorder(layer)->recordings);
+    list_init(&as_recorder(layer)->listeners);
     return true;
 }
 
@@ -140,14 +69,28 @@ static vmmem_status recording_set_size(struct layer *layer, struct request *requ
     return VMMEM_OK;
 }
 
-static const char *recording_label_of(struct layer *layer, const void *ptr) {
+/* A listener that has stacks says more, so the longest description is taken. */
+static bool recording_describe_block(struct layer *layer, const void *ptr, char *text,
+                                     size_t size) {
     ASSERT_LOCKED(layer->allocator);
-    list_for_each(recording, &as_recorder(layer)->recordings, vmmem_recording, link) {
-        for (size_t index = recording->missed ? 0 : recording->count; index--;)
-            if (recording->events[index].ptr == ptr)
-                return recording->events[index].label;
+    struct listener *best = NULL;
+    size_t longest = 0;
+    for_each_listener(listener, layer) {
+        if (listener->ops->describe_block(listener, ptr, text, size) && strlen(text) > longest) {
+            longest = strlen(text);
+            best = listener;
+        }
     }
-    return NULL;
+    return best && best->ops->describe_block(best, ptr, text, size);
+}
+
+/* The oldest listener has heard of the most blocks. */
+static void recording_visit_holders(struct layer *layer, holder_visitor visit, void *context) {
+    ASSERT_LOCKED(layer->allocator);
+    for_each_listener(listener, layer) {
+        if (listener->ops->visit_holders && listener->ops->visit_holders(listener, visit, context))
+            return;
+    }
 }
 
 const struct layer_ops recording_layer = {
@@ -157,47 +100,35 @@ const struct layer_ops recording_layer = {
     .free = recording_free,
     .resize = recording_resize,
     .set_size = recording_set_size,
-    .label_of = recording_label_of,
+    .describe_block = recording_describe_block,
+    .visit_holders = recording_visit_holders,
 };
 
 /* ---- Starting and ending ---- */
 
-vmmem_status vmmem_recording_start(vmmem_allocator *allocator, size_t max_bytes,
-                                   vmmem_recording **result) {
+vmmem_status check_max_bytes(size_t max_bytes) {
     if (max_bytes < sizeof(vmmem_event))
         return fail(VMMEM_INVALID_ARGUMENT, "max_bytes must be at least %zu, got %zu",
                     sizeof(vmmem_event), max_bytes);
-    vmmem_recording *recording = calloc(1, sizeof *recording);
-    if (!recording || !(recording->events = os_table_create(max_bytes))) {
-        free(recording);
-        return fail(VMMEM_OUT_OF_MEMORY, "no memory for a recording of %zu bytes", max_bytes);
-    }
-    recording->layer = allocator_find_layer(allocator, &recording_layer);
-    recording->size = max_bytes;
-    recording->text = (char *)recording->events + max_bytes;
-    allocator_lock(allocator);
-    list_append(&as_recorder(recording->layer)->recordings, &recording->link);
-    layer_set_bypassed(recording->layer, false);
-    allocator_unlock(allocator);
-    vmmem_allocator_ref(allocator);
-    *result = recording;
     return VMMEM_OK;
 }
 
-const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *count,
-                                          uint64_t *missed) {
-    *missed = recording->missed; /* first, because the count stands still after a miss */
-    *count = recording->count;
-    return recording->events;
+void listener_start(struct listener *listener, const struct listener_ops *ops,
+                    vmmem_allocator *allocator) {
+    listener->ops = ops;
+    listener->layer = allocator_find_layer(allocator, &recording_layer);
+    allocator_lock(allocator);
+    list_append(&as_recorder(listener->layer)->listeners, &listener->link);
+    layer_set_bypassed(listener->layer, false);
+    allocator_unlock(allocator);
+    vmmem_allocator_ref(allocator);
 }
 
-void vmmem_recording_end(vmmem_recording *recording) {
-    struct layer *layer = recording->layer;
+void listener_end(struct listener *listener) {
+    struct layer *layer = listener->layer;
     allocator_lock(layer->allocator);
-    list_remove(&recording->link);
-    layer_set_bypassed(layer, list_is_empty(&as_recorder(layer)->recordings));
+    list_remove(&listener->link);
+    layer_set_bypassed(layer, list_is_empty(&as_recorder(layer)->listeners));
     allocator_unlock(layer->allocator);
     vmmem_allocator_unref(layer->allocator);
-    os_table_destroy(recording->events, recording->size);
-    free(recording);
 }

@@ -6,7 +6,7 @@
 
 #include "core/allocator.h"
 
-enum { LARGEST_SHOWN = 5, LONGEST_LABEL = 80, BAND_COUNT = 4 };
+enum { LARGEST_SHOWN = 5, ORIGIN_BYTES = 140, BAND_COUNT = 4 };
 
 static const size_t BAND_TOPS[BAND_COUNT] = {64 * KIB, 2 * MIB, 64 * MIB, SIZE_MAX};
 
@@ -98,11 +98,35 @@ static void print_blocks(struct output *out, vmmem_allocator *allocator) {
     }
     for (int rank = 0; rank < LARGEST_SHOWN && histogram.largest[rank].nbytes; rank++) {
         struct found_block block = histogram.largest[rank];
-        const char *label = layer_call_or(NULL, allocator_top(allocator), label_of, block.base);
+        char origin[ORIGIN_BYTES];
         print(out, "%s\n  %10s at %p", rank ? "" : "\nlargest blocks", readable(block.nbytes).text,
               block.base);
-        if (label)
-            print(out, "  %.*s", (int)min_size(strcspn(label, "\r\n"), LONGEST_LABEL), label);
+        if (layer_call_or(false, allocator_top(allocator), describe_block, block.base, origin,
+                          sizeof origin))
+            print(out, "  %.*s", (int)strcspn(origin, "\r\n"), origin);
+    }
+}
+
+static void rank_holder(void *context, struct holder holder) {
+    for (struct holder *largest = context, *end = largest + LARGEST_SHOWN; largest < end;
+         largest++) {
+        if (holder.nbytes > largest->nbytes) {
+            struct holder displaced = *largest;
+            *largest = holder;
+            holder = displaced;
+        }
+    }
+}
+
+static void print_holders(struct output *out, vmmem_allocator *allocator) {
+    struct holder largest[LARGEST_SHOWN] = {0};
+    layer_call_or((void)0, allocator_top(allocator), visit_holders, rank_holder, largest);
+    for (int rank = 0; rank < LARGEST_SHOWN && largest[rank].nbytes; rank++) {
+        const struct holder *holder = &largest[rank];
+        char place[ORIGIN_BYTES];
+        holder->describe(holder, place, sizeof place);
+        print(out, "%s\n  %10s in %zu block%s  %s", rank ? "" : "\nlines that hold the most",
+              readable(holder->nbytes).text, holder->blocks, holder->blocks == 1 ? "" : "s", place);
     }
 }
 
@@ -113,5 +137,6 @@ void vmmem_allocator_summary(vmmem_allocator *allocator, char *text, size_t size
     allocator_lock(allocator);
     print_totals(&out, allocator);
     print_blocks(&out, allocator);
+    print_holders(&out, allocator);
     allocator_unlock(allocator);
 }

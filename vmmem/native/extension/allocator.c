@@ -146,7 +146,9 @@ static PyObject *end_with_allocator(struct library_call *call, vmmem_status stat
         return NULL;
     }
     allocator->handle = handle;
-    allocator->may_wait = vmmem_allocator_get_device(handle).type != VMMEM_CPU;
+    int device_type = vmmem_allocator_get_device(handle).type;
+    allocator->may_wait = device_type != VMMEM_CPU;
+    allocator->is_on_host = device_type == VMMEM_CPU || device_type == VMMEM_PINNED;
     PyObject *object = enter_in_table(allocator);
     Py_DECREF(allocator);
     return object;

@@ -70,6 +70,7 @@ PyObject *allocator_free_buffer(Allocator *allocator, PyObject *const *args, Py_
                             buffer, buffer->allocator);
     if (!claim(buffer, FREED))
         return NULL;
+    tracemalloc_remove(buffer->data);
     struct library_call call;
     call_begin(&call, true);
     vmmem_status status = vmmem_free(allocator->handle, buffer->data);

@@ -40,7 +40,7 @@ static void end_export(struct export *export) {
     }
     bool may_wait = vmmem_block_device(export->block).type != VMMEM_CPU;
     struct cleanup cleanup = cleanup_begin(may_wait && thread_holds_gil());
-    vmmem_block_unref(export->block);
+    unref_block(export->block);
     cleanup_end(cleanup);
     free(export);
 }

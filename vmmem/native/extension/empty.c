@@ -17,7 +17,7 @@ static bool is_plain_stream_for(PyObject *stream, const Allocator *allocator) {
            (device.type == VMMEM_CUDA && device.id == ((Stream *)stream)->device_id);
 }
 
-/* Python code resolves or refuses any other stream, and finds the calling line for debug mode. */
+/* Python code resolves or refuses any other stream. */
 static bool give_memory_in_python(NDArray *array, Allocator *allocator, size_t alignment, bool zero,
                                   PyObject *stream) {
     PyObject *storage = PyObject_CallFunction(package.allocate_storage, "OnniO", allocator,
@@ -31,7 +31,7 @@ static bool give_memory_in_python(NDArray *array, Allocator *allocator, size_t a
 static inline bool give_memory(NDArray *array, Allocator *allocator, size_t alignment, bool zero,
                                PyObject *given) {
     Stream *stream = given == Py_None ? NULL : (Stream *)given;
-    if (debug_mode || (stream && !is_plain_stream_for(given, allocator)))
+    if (stream && !is_plain_stream_for(given, allocator))
         return give_memory_in_python(array, allocator, alignment, zero, given);
     void *data;
     struct library_call call;
@@ -44,6 +44,7 @@ static inline bool give_memory(NDArray *array, Allocator *allocator, size_t alig
         vmmem_free(allocator->handle, data); /* a backend raised, so the caller gets no block */
     if (!call_end(&call, status))
         return false;
+    tracemalloc_add(allocator, data, array->nbytes);
     array->data = data;
     array->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     array->stream = (Stream *)Py_XNewRef((PyObject *)stream);

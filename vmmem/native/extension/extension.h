@@ -51,6 +51,7 @@ typedef struct {
     PyObject *key; /* the handle as an int, for package.allocator_objects */
     /* Calls may wait for a device, whose work may be waiting for the GIL, so they release it. */
     bool may_wait;
+    bool is_on_host;            /* whether its memory is the CPU's, pinned or not */
     PyObject *on_out_of_memory; /* NULL if there is none; LOCK guards it */
     PyObject *weak_references;
 } Allocator;
@@ -116,7 +117,6 @@ extern struct package {
     PyObject *huge_page_switch;
 } package;
 
-extern bool debug_mode;
 extern PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
 extern PyTypeObject *graph_memory_type, *graph_use_type;
 extern PyType_Spec allocator_spec, buffer_spec, storage_spec, array_spec, stream_spec;
@@ -144,6 +144,29 @@ static inline void array_track_if_needed(NDArray *array, const Allocator *alloca
 }
 
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* ---- tracemalloc.c ---- */
+
+/* NumPy's is 389047. This one spells "vmem" in ASCII. */
+enum { TRACEMALLOC_DOMAIN = 0x766d656d };
+
+extern atomic_bool tracemalloc_was_on;
+
+void find_tracemalloc(void);
+
+/* With the GIL, after an allocation or a resize. */
+void tracemalloc_add(const Allocator *allocator, const void *data, size_t nbytes);
+
+void tracemalloc_remove_now(const void *data);
+
+/* Before a free, since another thread may get the address at once. It needs no GIL. */
+static inline void tracemalloc_remove(const void *data) {
+    if (unlikely(load_relaxed(&tracemalloc_was_on)))
+        tracemalloc_remove_now(data);
+}
+
+/* vmmem_block_unref, and tracemalloc_remove if that will free the block. */
+void unref_block(vmmem_block *block);
 
 /* ---- arguments.c ---- */
 

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 struct package package;
-bool debug_mode;
 PyTypeObject *allocator_type, *buffer_type, *storage_type, *array_type, *stream_type;
 PyTypeObject *graph_memory_type, *graph_use_type;
 
@@ -94,7 +93,7 @@ PyMODINIT_FUNC PyInit__ext(void) {
         .m_size = -1,
         .m_methods = functions,
     };
-    debug_mode = vmmem_debug_enabled();
+    find_tracemalloc();
     find_thread_state_function();
     guard_exports_across_fork();
     PyObject *module = PyModule_Create(&definition);

@@ -60,6 +60,7 @@ static void array_dealloc(NDArray *array) {
     if (array->storage) {
         storage_remove_view(array->storage);
     } else if (array->allocator) {
+        tracemalloc_remove(array->data);
         struct cleanup cleanup = cleanup_begin(array->allocator->may_wait);
         vmmem_free(array->allocator->handle, array->data);
         cleanup_end(cleanup);

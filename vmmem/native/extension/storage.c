@@ -96,9 +96,8 @@ PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned flags;
     PyObject *streams, *maximum = Py_None;
     size_t max_nbytes = 0;
-    const char *origin;
-    if (!PyArg_ParseTuple(args, "O!KKIKOy|O", allocator_type, &allocator, &nbytes, &alignment,
-                          &flags, &stream, &streams, &origin, &maximum) ||
+    if (!PyArg_ParseTuple(args, "O!KKIKO|O", allocator_type, &allocator, &nbytes, &alignment,
+                          &flags, &stream, &streams, &maximum) ||
         (maximum != Py_None && !parse_size(maximum, "max_nbytes", &max_nbytes)))
         return NULL;
     Storage *storage = storage_new();
@@ -115,12 +114,11 @@ PyObject *py_allocate_storage(PyObject *Py_UNUSED(module), PyObject *args) {
                                    (void *)stream, &block);
     if (call.exception)
         vmmem_block_unref(block); /* a backend raised on the way, so the caller gets no block */
-    else if (status == VMMEM_OK)
-        vmmem_debug_label(allocator->handle, vmmem_block_data(block), origin);
     if (!call_end(&call, status)) {
         Py_DECREF(storage);
         return NULL;
     }
+    tracemalloc_add(allocator, vmmem_block_data(block), nbytes);
     storage->block = block;
     storage->allocator = (Allocator *)Py_NewRef((PyObject *)allocator);
     if (streams != Py_None)
@@ -229,7 +227,7 @@ static void storage_dealloc(Storage *storage) {
     /* Borrowed device memory may go back to one of our allocators too, through a host's hook. */
     bool may_wait = storage->block && vmmem_block_device(storage->block).type != VMMEM_CPU;
     struct cleanup cleanup = cleanup_begin(may_wait);
-    vmmem_block_unref(storage->block);
+    unref_block(storage->block);
     cleanup_end(cleanup);
     PyErr_Restore(error_type, value, traceback);
     Py_XDECREF((PyObject *)storage->allocator);
@@ -300,6 +298,8 @@ static PyObject *storage_resize(Storage *storage, PyObject *const *args, Py_ssiz
     struct library_call call;
     call_begin(&call, is_long || (storage->allocator && storage->allocator->may_wait));
     bool resized = call_end(&call, vmmem_block_resize(storage->block, nbytes));
+    if (resized)
+        tracemalloc_add(storage->allocator, vmmem_block_data(storage->block), nbytes);
     LOCK(storage);
     storage->resizing = NOT_RESIZING;
     UNLOCK();

@@ -49,7 +49,7 @@ extern "C" {
 /** As a decay: idle memory is kept. */
 #define VMMEM_NO_DECAY (-1.0)
 
-/** Room for the whole text of :c:func:`vmmem_allocator_summary`. */
+/** Room for the whole text of :c:func:`vmmem_allocator_summary`, or half of it with stacks on. */
 #define VMMEM_SUMMARY_BYTES 1280
 
 /** The result of a call. After a failure, :c:func:`vmmem_last_error` has the detail. */
@@ -217,8 +217,8 @@ bool vmmem_debug_enabled(void);
 bool vmmem_assertions_enabled(void);
 
 /**
- * In debug mode, say where the live block at ``ptr`` came from, for reports about it. The text is
- * copied. Otherwise this does nothing.
+ * In debug mode, replace what reports say of where the live block at ``ptr`` came from. The text is
+ * copied. Otherwise this does nothing. Prefer :c:func:`vmmem_set_label`, which serves traces too.
  */
 void vmmem_debug_label(vmmem_allocator *allocator, const void *ptr, const char *origin);
 
@@ -583,9 +583,53 @@ const vmmem_event *vmmem_recording_events(vmmem_recording *recording, size_t *co
 /** Stop a recording, and free it. */
 void vmmem_recording_end(vmmem_recording *recording);
 
-/** Label this thread's allocations from now on, in any recording. The text is copied; NULL ends it.
+/** A trace that is written to a file as the program runs, and so outlasts a kill. */
+typedef struct vmmem_journal vmmem_journal;
+
+/** Journal flag: keep each block's Python stack. */
+#define VMMEM_JOURNAL_STACKS 0x1u
+
+/** Journal flag: make no file until the first allocation. */
+#define VMMEM_JOURNAL_LAZY 0x2u
+
+/**
+ * Keep the allocator's live blocks, those of its peak, and the last ``max_bytes / 64`` to be freed.
+ * They go to ``path`` plus ``.journal``, which replaces only an earlier journal, and a note that
+ * leads there goes to ``path`` if that name is free. vmmem's commands read either. With no path,
+ * and in a forked child, the file is a temporary one. Each call takes the allocator's lock.
+ */
+vmmem_status vmmem_journal_start(vmmem_allocator *allocator, const char *path, size_t max_bytes,
+                                 unsigned flags, vmmem_journal **journal);
+
+/**
+ * Store a new descriptor for the file, or -1 if there is none yet. Returns 0, or the ``errno`` of
+ * what kept the file from being made or opened. It may be called in a signal handler.
+ */
+int vmmem_journal_open(vmmem_journal *journal, int *descriptor);
+
+/** Take no more events. It may be called in a signal handler. */
+void vmmem_journal_stop(vmmem_journal *journal);
+
+/** Mark the file as ended, close it, and free the journal. */
+void vmmem_journal_end(vmmem_journal *journal);
+
+/**
+ * Label this thread's allocations from now on, for traces, summaries and debug mode. The text is
+ * copied; NULL ends it.
  */
 vmmem_status vmmem_set_label(const char *label);
+
+/** Whether the process has a Python whose stacks vmmem can read. */
+bool vmmem_stacks_available(void);
+
+/** Leave the files under one folder out of stacks. vmmem's Python package names its own. */
+vmmem_status vmmem_stacks_hide(const char *folder);
+
+/**
+ * Stop reading the stacks of other threads than the caller, and wait for any that is being read.
+ * Python frees its daemon threads' frames as it shuts down, so vmmem's package calls this first.
+ */
+void vmmem_stacks_end(void);
 
 /* ---- Streams ---- */
 

@@ -4,19 +4,15 @@
  * Python runs once os.fork() has returned.
  *
  * This is here, and not in the extension, because the preloaded library serves programs that never
- * import vmmem. The symbols are weak, so they are NULL in a process with no Python. All of them are
- * in Python's stable ABI. */
+ * import vmmem. All the symbols are in Python's stable ABI. */
 #include "manager/python_fork.h"
 
 #include <stddef.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
+#include "support/os.h"
+#include "support/python_symbols.h"
 #include "vmmem.h"
 
-#define FROM_PYTHON extern __attribute__((weak, visibility("default")))
-FROM_PYTHON const unsigned long Py_Version;
-FROM_PYTHON int Py_IsInitialized(void);
 FROM_PYTHON void *PyThreadState_GetDict(void); /* NULL if this thread may not call Python now */
 FROM_PYTHON void *PyEval_GetFrame(void);
 FROM_PYTHON void *PyObject_GetAttrString(void *object, const char *name);
@@ -49,8 +45,8 @@ static int resume_after_fork(void *unused) {
 
 bool python_resumes_decay(void) {
     /* Pending calls run on the main thread alone. A fork from any other is warned of anyway. */
-    if (!&Py_Version || Py_Version < PYTHON_3_12 || syscall(SYS_gettid) != getpid() ||
-        !Py_IsInitialized() || !PyThreadState_GetDict())
+    if (!&Py_Version || Py_Version < PYTHON_3_12 || !os_is_main_thread() || !Py_IsInitialized() ||
+        !PyThreadState_GetDict())
         return false;
     depth_of_fork = stack_depth();
     postponements = 0;

@@ -33,7 +33,7 @@ static NOINLINE vmmem_status fail_out_of_memory(vmmem_allocator *allocator,
     if (stats.pending_bytes)
         snprintf(pending_text, sizeof pending_text, ", pending %" PRIu64 " bytes",
                  stats.pending_bytes);
-    char summary[VMMEM_SUMMARY_BYTES];
+    char summary[LONGEST_SUMMARY];
     vmmem_allocator_summary(allocator, summary, sizeof summary);
     return fail(VMMEM_OUT_OF_MEMORY,
                 "out of memory on %s: requested %zu bytes at alignment %zu; live %" PRIu64

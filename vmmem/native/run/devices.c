@@ -17,8 +17,7 @@ static void watch_if_device_pool(vmmem_allocator *allocator) {
     }
     added->pool = allocator;
     added->id = device.id;
-    if (run.traces_have_own_files)
-        added->recording = start_recording(allocator);
+    start_trace(&added->trace, allocator, device.id);
 
     _Atomic(struct device_pool *) *link = &run.devices;
     for (struct device_pool *last = NULL; !atomic_compare_exchange_strong(link, &last, added);

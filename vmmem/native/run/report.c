@@ -182,9 +182,8 @@ bool report_ending(const vmmem_stats *stats) {
             hosts);
         report_devices(&process);
     }
-    bool has_trace = run.recording && (used_a_pool || is_first_process());
-    bool saved = !has_trace || save_trace(run.recording, -1);
+    bool saved = !(used_a_pool || is_first_process()) || save_trace(&run.cpu_trace);
     for (struct device_pool *device = run.devices; device; device = device->next)
-        saved &= !device->recording || save_trace(device->recording, device->id);
+        saved &= save_trace(&device->trace);
     return saved;
 }

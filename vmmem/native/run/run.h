@@ -6,9 +6,9 @@
  *   ending.c     notices that the process is ending, by exit, _exit or a signal
  *   report.c     the summary's line, and the lines of --stats
  *   output.c     writing to the files that the command started with
- *   trace.c      has the command's Python save the recording of --trace
+ *   trace.c      starts the journals of --trace, and has the command's Python save them
  *
- * A process may be ending in a signal handler. So apart from the first two, this code calls neither
+ * A process may be ending in a signal handler. So the code that runs then calls neither
  * malloc nor stdio's streams, and takes no lock that it could wait on for ever. */
 #pragma once
 
@@ -37,11 +37,17 @@ struct destination {
     struct inherited_file file; /* It exists if the path is a name such as /dev/stdout. */
 };
 
+/* What --trace keeps for one pool. Both are NULL if it is not recorded. */
+struct trace {
+    char *path;
+    vmmem_journal *journal;
+};
+
 /* The manager's pool of a CUDA device. The list only grows, so it is read with no lock. */
 struct device_pool {
     int id;
     vmmem_allocator *pool;
-    vmmem_recording *recording;
+    struct trace trace;
     _Atomic(struct device_pool *) next;
 };
 
@@ -53,7 +59,11 @@ extern struct run {
     struct inherited_file standard_error;
     const char *held_lines; /* the file for the lines of processes that lack that standard error */
     struct destination stats, trace;
-    vmmem_recording *recording;
+    struct trace cpu_trace;
+    size_t trace_bytes;
+    size_t trace_suffix_bytes; /* the length of an ending such as .csv.gz */
+    const char *earlier_devices;
+    bool stacks;
     bool traces_have_own_files; /* A pipe has no names beside it, for children's and devices'. */
     _Atomic(struct device_pool *) devices;
     const char *python, *trace_saver; /* the interpreter, and the code for it to run */
@@ -65,9 +75,6 @@ static inline bool is_first_process(void) { return run.pid == run.first_pid; }
 /* ---- start.c ---- */
 
 void say_if_failed(vmmem_status status, const char *option);
-
-/* Returns NULL if there is no --trace. */
-vmmem_recording *start_recording(vmmem_allocator *pool);
 
 /* ---- devices.c ---- */
 
@@ -107,4 +114,10 @@ void print_held_lines(void);
 /* ---- trace.c ---- */
 
 /* `device_id` is that of a CUDA device, or -1 for the CPU. */
-bool save_trace(vmmem_recording *recording, int device_id);
+void start_trace(struct trace *trace, vmmem_allocator *pool, int device_id);
+
+/* For a forked child, which has its parent's. */
+void abandon_trace(struct trace *trace);
+
+/* Returns false if there is a trace, and it was lost. */
+bool save_trace(const struct trace *trace);

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "run/run.h"
+#include "support/python_symbols.h"
 
 struct run run;
-static size_t trace_bytes; /* 0 if there is no --trace */
 
 /* ---- Settings ---- */
 
@@ -58,7 +58,12 @@ static void read_settings(void) {
         (struct destination){setting("VMMEM_RUN_TRACE"), inherited_file_in("VMMEM_RUN_TRACE_FILE")};
     if (!run.trace.path)
         return;
-    trace_bytes = number_in("VMMEM_RUN_TRACE_MEMORY");
+    run.trace_bytes = number_in("VMMEM_RUN_TRACE_MEMORY");
+    run.trace_suffix_bytes =
+        min_size(number_in("VMMEM_RUN_TRACE_SUFFIX_BYTES"), strlen(run.trace.path));
+    if ((run.stacks = getenv("VMMEM_RUN_STACKS")))
+        vmmem_stacks_hide(getenv("VMMEM_RUN_STACKS"));
+    run.earlier_devices = setting("VMMEM_RUN_TRACE_EARLIER_DEVICES");
     run.traces_have_own_files = getenv("VMMEM_RUN_TRACE_OWN_FILES") != NULL;
     run.python = setting("VMMEM_RUN_PYTHON");
     run.trace_saver = setting("VMMEM_RUN_TRACE_SAVER");
@@ -66,9 +71,6 @@ static void read_settings(void) {
 }
 
 /* ---- Python ---- */
-
-/* Every Python from 3.11 on has this. */
-extern __attribute__((weak, visibility("default"))) const unsigned long Py_Version;
 
 /* Python imports sitecustomize from the first folder that has one; ours then takes its folder off
  * the path again. Doing this here covers a child that was given a PYTHONPATH of its own. */
@@ -97,21 +99,6 @@ static void apply_limit(void) {
         say_if_failed(vmmem_allocator_set_limit(run.pool, number_in("VMMEM_RUN_LIMIT")), "--limit");
 }
 
-vmmem_recording *start_recording(vmmem_allocator *pool) {
-    vmmem_recording *recording = NULL;
-    if (trace_bytes)
-        say_if_failed(vmmem_recording_start(pool, trace_bytes, &recording), "--trace");
-    return recording;
-}
-
-static void record_cpu_pool(void) {
-    if (run.recording)
-        vmmem_recording_end(run.recording);
-    run.recording = NULL;
-    if (is_first_process() || run.traces_have_own_files)
-        run.recording = start_recording(run.pool);
-}
-
 /* A child's figures and trace begin at the fork. */
 static void after_fork_in_child(void) {
     /* A daemon that kept these would keep the reader of a pipe waiting. */
@@ -128,7 +115,8 @@ static void after_fork_in_child(void) {
     run.allocs_before_fork = stats.allocs;
     run.refusals_before_fork = vmmem_allocator_refusals(run.pool);
     run.devices = NULL; /* CUDA does not work in the child of a process that has used it. */
-    record_cpu_pool();
+    abandon_trace(&run.cpu_trace);
+    start_trace(&run.cpu_trace, run.pool, -1);
     watch_for_signals();
 }
 
@@ -141,7 +129,10 @@ static void start(void) {
     if (status != VMMEM_OK)
         return;
     apply_limit();
-    record_cpu_pool();
+    if (run.stacks && &Py_Version && !vmmem_stacks_available())
+        say("pid %d: --stacks is not in force: vmmem cannot read the stacks of this Python",
+            run.pid);
+    start_trace(&run.cpu_trace, run.pool, -1);
     if (getenv("VMMEM_RUN_CUDA"))
         watch_devices(number_in("VMMEM_RUN_LIMIT")); /* "auto" reads as 0 */
     if (run.stats.path)

@@ -6,7 +6,7 @@
 
 #include "support/base.h"
 
-enum { MESSAGE_BYTES = 512 + VMMEM_SUMMARY_BYTES };
+enum { MESSAGE_BYTES = 512 + LONGEST_SUMMARY };
 
 static THREAD_LOCAL vmmem_status last_status;
 

@@ -3,6 +3,9 @@
 
 #include "vmmem.h"
 
+/* A message may end with a summary, and stacks add lines to that. */
+enum { LONGEST_SUMMARY = 2 * VMMEM_SUMMARY_BYTES };
+
 /* Records a failure and returns `status`. */
 __attribute__((cold, format(printf, 2, 3))) vmmem_status fail(vmmem_status status,
                                                               const char *format, ...);

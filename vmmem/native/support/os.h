@@ -12,6 +12,10 @@ enum os_result {
     OS_LOST,          /* the addresses may now be someone else's; never touch them again */
 };
 
+/* mmap, in a way that a heap profiler does not see. Memray would count each range of addresses as
+ * memory in use, though nearly all of it is empty. */
+void *os_map_unseen(void *address, size_t size, int protection, int flags, int descriptor);
+
 /* Addresses with no memory behind them, or 0. */
 uintptr_t os_alloc_addresses(size_t size, size_t alignment);
 void os_free_addresses(uintptr_t address, size_t size);
@@ -98,6 +102,11 @@ bool os_start_thread(void *(*run)(void *));
 
 /* Returns the thread's id. */
 long os_name_this_thread(const char *name);
+
+void os_name_of_this_thread(char name[static 16]);
+
+/* Whether the caller is the thread with which the process began. */
+bool os_is_main_thread(void);
 
 /* For a thread that is ending: waits until the system no longer lists it. */
 void os_wait_until_thread_is_gone(long id);

@@ -22,6 +22,16 @@
 
 size_t os_page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 
+/* Memray redirects the entry for mmap in each library's table of imports, once the library has
+ * loaded. A copy of the entry still reaches a preloaded replacement, such as a sanitizer's. */
+static void *(*volatile mmap_at_load)(void *, size_t, int, int, int, off_t);
+
+__attribute__((constructor)) static void remember_mmap(void) { mmap_at_load = mmap; }
+
+void *os_map_unseen(void *address, size_t size, int protection, int flags, int descriptor) {
+    return (mmap_at_load ? mmap_at_load : mmap)(address, size, protection, flags, descriptor, 0);
+}
+
 /* ---- Address ranges ---- */
 
 void os_advise_huge_pages(uintptr_t address, size_t size, bool huge) {
@@ -30,7 +40,7 @@ void os_advise_huge_pages(uintptr_t address, size_t size, bool huge) {
 
 /* Inaccessible until committed, so that mlockall does not fill a whole range. */
 static void *map_inaccessible(uintptr_t address, size_t size, int placement) {
-    void *mapped = mmap((void *)address, size, PROT_NONE, ANONYMOUS | placement, -1, 0);
+    void *mapped = os_map_unseen((void *)address, size, PROT_NONE, ANONYMOUS | placement, -1);
     if (mapped != MAP_FAILED)
         os_advise_huge_pages((uintptr_t)mapped, size, false);
     return mapped;
@@ -155,7 +165,7 @@ void os_split_huge_page(uintptr_t address) { madvise((void *)address, os_page_si
 /* ---- Tables ---- */
 
 void *os_table_create(size_t size) {
-    void *table = mmap(NULL, size, PROT_READ | PROT_WRITE, ANONYMOUS, -1, 0);
+    void *table = os_map_unseen(NULL, size, PROT_READ | PROT_WRITE, ANONYMOUS, -1);
     if (table == MAP_FAILED)
         return NULL;
     os_advise_huge_pages((uintptr_t)table, size, false);

@@ -82,6 +82,13 @@ long os_name_this_thread(const char *name) {
 
 /* pthread_join would return a little too soon, while the kernel still counts the thread. The wait
  * is bounded because a debugger may keep a dead thread listed. */
+void os_name_of_this_thread(char name[static 16]) {
+    if (prctl(PR_GET_NAME, name) != 0)
+        *name = '\0';
+}
+
+bool os_is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
+
 void os_wait_until_thread_is_gone(long id) {
     double deadline = os_seconds() + 0.5;
     while (syscall(SYS_tgkill, getpid(), id, 0) == 0 && os_seconds() < deadline)
