@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vmmem.lifetimes.cells import LARGEST_NUMBER, check_hint
 from vmmem.lifetimes.fields import LATEST_TIME, NO_OFFSET, NO_TIME
-from vmmem.lifetimes.gaps import normalised, parse_gaps
+from vmmem.lifetimes.gaps import gap_rows, parse_gaps
 from vmmem.lifetimes.info import FRAMES_COLUMN, FREED_COLUMN, STACK_COLUMN, TIME_COLUMNS, Info
 from vmmem.lifetimes.number_columns import NumberColumn, RowError
 from vmmem.lifetimes.plain_rows import NotPlainError, PlainRows
@@ -131,14 +131,12 @@ class TableBuilder:
         numbers = [columns[field] for field in Lifetimes._NUMBERS]
         return Lifetimes._from_columns(ids, self._labels or [""] * count, numbers, **extras)
 
-    def _gaps(self, columns: dict[str, Column]) -> list[tuple[int, ...]]:
-        cells = self._sparse.get("gaps", {})
-        limits = (columns[field][list(cells)].tolist() for field in ("lower", "upper", "size"))
-        return [
-            (row, *gap)
-            for (row, cell), *bounds in zip(cells.items(), *limits, strict=True)
-            for gap in normalised(_parse_in_row(row, parse_gaps, cell, self._inclusive), *bounds)
-        ]
+    def _gaps(self, columns: dict[str, Column]) -> Column:
+        given = (
+            (row, _parse_in_row(row, parse_gaps, cell, self._inclusive))
+            for row, cell in self._sparse.get("gaps", {}).items()
+        )
+        return gap_rows(given, columns["lower"], columns["upper"], columns["size"])
 
     def _recorded(self, columns: dict[str, Column]) -> dict[str, Any]:
         extras: dict[str, Any] = {}

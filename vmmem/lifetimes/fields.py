@@ -3,14 +3,14 @@
 import numbers
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vmmem.errors import InvalidTypeError, InvalidValueError
 from vmmem.lifetimes.cells import LARGEST_NUMBER
-from vmmem.lifetimes.gaps import gaps_in_field, normalised
+from vmmem.lifetimes.gaps import Gap, gap_rows, gaps_in_field
 from vmmem.lifetimes.lifetime import Lifetime
 from vmmem.lifetimes.stacks import Frame, Stack
 
@@ -97,28 +97,25 @@ def _stack_columns(buffers: Sequence[Lifetime]) -> dict[str, Any]:
     return {"stacks": list(distinct), "stack_numbers": stack_numbers}
 
 
-def _gap_rows(buffers: Sequence[Lifetime]) -> list[tuple[int, ...]]:
-    rows: list[tuple[int, ...]] = []
-    complaint = ""
+def _given_gaps(
+    buffers: Sequence[Lifetime], complaints: list[str]
+) -> Iterator[tuple[int, list[Gap]]]:
     for index, buffer in enumerate(buffers):
         try:
-            given = gaps_in_field(buffer.gaps)
+            yield index, gaps_in_field(buffer.gaps)
         except (TypeError, ValueError) as error:
-            complaint = complaint or f"buffer {buffer.id!r}: its gaps count as occupied: {error}"
-            continue
-        if given:
-            limits = (number_in(buffer, field) for field in ("lower", "upper", "size"))
-            rows += ((index, *gap) for gap in normalised(given, *limits))
+            complaints.append(f"buffer {buffer.id!r}: its gaps count as occupied: {error}")
+
+
+def extra_columns(buffers: Sequence[Lifetime], numbers: Sequence[list[int]]) -> dict[str, Any]:
+    """The rest of a table's attributes. ``numbers`` begins with lower, upper and size."""
+    complaints: list[str] = []
+    gaps = gap_rows(_given_gaps(buffers, complaints), *numbers[:3])
     # This is no error, because programs have always been allowed to put any object there.
-    if complaint:
-        warnings.warn(complaint, RuntimeWarning, stacklevel=4)
-    return rows
-
-
-def extra_columns(buffers: Sequence[Lifetime]) -> dict[str, Any]:
-    """The table's attributes other than the ids, the labels and the five numbers."""
+    if complaints:
+        warnings.warn(complaints[0], RuntimeWarning, stacklevel=3)
     return _stack_columns(buffers) | {
-        "gaps": _gap_rows(buffers),
+        "gaps": gaps,
         "freed": list(map(_freed, buffers)),
         "lower_time": [_microseconds(buffer, "lower_time") for buffer in buffers],
         "upper_time": [_microseconds(buffer, "upper_time") for buffer in buffers],

@@ -5,12 +5,14 @@ import itertools
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vmmem.lifetimes.cells import quoted
 
+_Rows: TypeAlias = NDArray[np.int64]
 _TEXT = re.compile(r"([0-9]{1,19})-([0-9]{1,19})(?:@([0-9]{1,19}):([0-9]{1,19}))?")
 
 
@@ -67,16 +69,6 @@ def gaps_in_field(field: Any) -> list[Gap]:
     return gaps
 
 
-def _clipped(gap: Gap, lower: int, upper: int, size: int) -> Gap:
-    start, end = max(gap.start, 0), min(gap.end, size)
-    if gap.start == gap.end:
-        start = end = 0
-    elif start >= end:
-        # A window that lies wholly outside the buffer must be a mistake, so it frees nothing.
-        start, end = 0, size
-    return Gap(max(gap.lower, lower), min(gap.upper, upper), start, end)
-
-
 def _without_overlaps(gaps: list[Gap]) -> Iterator[Gap]:
     """Cut sorted gaps at every bound. Each piece's window covers those of all the gaps over it."""
     waiting = gaps[::-1]
@@ -100,13 +92,45 @@ def _without_overlaps(gaps: list[Gap]) -> Iterator[Gap]:
             yield Gap(lower, upper)
 
 
-def normalised(gaps: Iterable[Gap], lower: int, upper: int, size: int) -> list[Gap]:
-    """One buffer's gaps in order: within its lifetime and size, not empty, and not overlapping.
+def _as_rows(numbers: list[int]) -> _Rows:
+    try:
+        return np.array(numbers, np.int64).reshape(-1, 5)
+    except OverflowError:
+        # Python's own integers are slow, but can hold such a number until it has been cut down.
+        return np.array(numbers, object).reshape(-1, 5)
 
-    Where gaps disagree about a byte, it counts as used.
+
+def _in_order(rows: _Rows) -> _Rows:
+    return rows.take(np.lexsort((rows[:, 1], rows[:, 0])), axis=0)
+
+
+def gap_rows(given: Iterable[tuple[int, list[Gap]]], lower: Any, upper: Any, size: Any) -> _Rows:
+    """Make ``Lifetimes.gaps`` from buffers' indices and gaps, and the table's columns.
+
+    Gaps are cut to their buffer's lifetime and size. Where they disagree, a byte counts as used.
     """
-    clipped = (_clipped(gap, lower, upper, size) for gap in gaps)
-    kept = sorted(gap for gap in clipped if gap.lower < gap.upper)
-    if any(first.upper > second.lower for first, second in itertools.pairwise(kept)):
-        kept = list(_without_overlaps(kept))
-    return [gap for gap in kept if gap.end - gap.start < size]
+    rows = _as_rows([n for index, gaps in given for gap in gaps for n in (index, *gap)])
+    if not len(rows):
+        return rows
+    lower, upper, size = (np.asarray(column, np.int64) for column in (lower, upper, size))
+    buffers, (first, last, start, end) = rows[:, 0].astype(np.int64), rows.T[1:]
+    first[:], last[:] = np.maximum(first, lower[buffers]), np.minimum(last, upper[buffers])
+    is_unused = start == end
+    start[:], end[:] = np.maximum(start, 0), np.minimum(end, size[buffers])
+    # A window that lies wholly outside the buffer must be a mistake, so it frees nothing.
+    is_outside = start >= end
+    start[is_outside], end[is_outside] = 0, size[buffers[is_outside]]
+    end[is_unused] = 0
+    rows = _in_order(rows[first < last].astype(np.int64))
+
+    buffers, first, last = rows.T[:3]
+    overlaps = (buffers[1:] == buffers[:-1]) & (first[1:] < last[:-1])
+    is_tangled = np.isin(buffers, buffers[1:][overlaps])
+    pieces = [
+        number
+        for index, group in itertools.groupby(rows[is_tangled].tolist(), operator.itemgetter(0))
+        for gap in _without_overlaps([Gap(*row[1:]) for row in group])
+        for number in (index, *gap)
+    ]
+    rows = _in_order(np.concatenate([rows[~is_tangled], _as_rows(pieces)]))
+    return rows.compress(rows[:, 4] - rows[:, 3] < size[rows[:, 0]], axis=0)

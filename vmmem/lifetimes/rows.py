@@ -40,7 +40,8 @@ def needs_escape(text: str) -> bool:
 
 def _are_simple(texts: Iterable[str]) -> bool:
     """A quick test of many texts at once. If it passes, none needs quotes or an apostrophe."""
-    return not _SPECIAL.search("".join(texts))
+    joined = "".join(texts)
+    return joined.isdigit() or not _SPECIAL.search(joined)
 
 
 def any_needs_escape(texts: Collection[str]) -> bool:
@@ -94,8 +95,9 @@ def text_cells(texts: list[str], escaping: bool) -> tuple[list[str], list[int]]:
 
     ``escaping`` says whether the file has ``ESCAPED_COLUMN``.
     """
-    if _are_simple(distinct := set(texts)):
+    if _are_simple(texts):
         return texts, []
+    distinct = set(texts)
     escaped = {text for text in distinct if escaping and _gets_apostrophe(text, needs_escape)}
     cells = {text: _quote("'" + text if text in escaped else text) for text in distinct}
     rows = [row for row, text in enumerate(texts) if text in escaped] if escaped else []

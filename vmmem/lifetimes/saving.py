@@ -74,6 +74,14 @@ def _blank_where(is_blank: np.typing.NDArray[np.bool_], numbers: Column) -> Sequ
     return cells
 
 
+def _gap_cells(table: Lifetimes, first: int, count: int) -> list[str]:
+    words: list[list[str]] = [[] for _ in range(count)]
+    bounds = table._gap_bounds
+    for index, *gap in table.gaps[bounds[first] : bounds[first + count]].tolist():
+        words[index - first].append(Gap(*gap).as_text())
+    return list(map(" ".join, words))
+
+
 class _RowFormatter:
     def __init__(self, layout: Layout, names: list[str], start_us: int) -> None:
         self._layout, self._names, self._start_us = layout, names, start_us
@@ -84,13 +92,13 @@ class _RowFormatter:
         for first in range(0, len(table), _BATCH_ROWS):
             rows = slice(first, first + _BATCH_ROWS)
             cells = self._texts(table, rows) | self._numbers(table, rows)
-            count, width = len(cells["id"]), len(self._names)
+            count, width = len(cells["id"]), len(cells)
             flat: list[object] = [""] * (count * width)
-            for place, name in enumerate(self._names):
-                if name in cells:
-                    flat[place::width] = cells[name]
+            for place, name in enumerate(name for name in self._names if name in cells):
+                flat[place::width] = cells[name]
+            template = ",".join("%s" if name in cells else "" for name in self._names) + "\n"
             # One call formats the whole batch, which is much faster than a call for each row.
-            yield (",".join(["%s"] * width) + "\n") * count % tuple(flat)
+            yield (template * count) % tuple(flat)
 
     def _numbers(self, table: Lifetimes, rows: slice) -> dict[str, Sequence[object]]:
         layout = self._layout
@@ -120,8 +128,7 @@ class _RowFormatter:
             for row in escaped_rows:
                 marks[row] = ESCAPED
         if layout.gaps:
-            indices = range(len(table))[rows]
-            cells["gaps"] = [" ".join(map(Gap.as_text, table._gaps_of(i))) for i in indices]
+            cells["gaps"] = _gap_cells(table, rows.start, len(ids))
         if layout.stacks:
             cells[info.FRAMES_COLUMN] = self._new_frames(table, table.stack_numbers[rows].tolist())
         return cells

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -41,6 +42,10 @@ def _read_only(values: Any, dtype: Any = np.int64) -> NDArray[Any]:
     column = np.asarray(values, dtype)
     column.flags.writeable = False
     return column
+
+
+def _seconds(microseconds: int) -> float | None:
+    return None if microseconds == NO_TIME else microseconds / 1e6
 
 
 def _stable_order(steps: Column) -> Column:
@@ -92,7 +97,7 @@ class Lifetimes:
             raise InvalidTypeError(f"buffers must be an iterable, got {buffers!r}")
         rows = [as_lifetime(buffer, index) for index, buffer in enumerate(buffers)]
         numbers = [[number_in(row, field) for row in rows] for field in self._NUMBERS]
-        labels, extras = [str(row.label or "") for row in rows], extra_columns(rows)
+        labels, extras = [str(row.label or "") for row in rows], extra_columns(rows, numbers)
         if isinstance(buffers, Lifetimes):
             extras["coverage"] = buffers.coverage
         self._fill([row.id for row in rows], labels, numbers, **extras)
@@ -185,28 +190,28 @@ class Lifetimes:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> Lifetime:
-        lower, upper, size, alignment, offset = (
-            int(getattr(self, f)[index]) for f in self._NUMBERS
-        )
-        fixed = None if offset == NO_OFFSET else offset
-        lower_time, upper_time = (
-            None if (time := int(column[index])) == NO_TIME else time / 1e6
-            for column in (self.lower_time, self.upper_time)
-        )
+        name, index = self.ids[index], operator.index(index) % len(self)
+        offset = self.offset.item(index)
         return Lifetime(
-            *(self.ids[index], lower, upper, size, alignment, fixed, self.labels[index]),
-            gaps=tuple(map(Gap.as_field, self._gaps_of(index))),
-            stack=self.stacks[self.stack_numbers[index]],
-            freed=bool(self.freed[index]),
-            lower_time=lower_time,
-            upper_time=upper_time,
+            name,
+            self.lower.item(index),
+            self.upper.item(index),
+            self.size.item(index),
+            self.alignment.item(index),
+            None if offset == NO_OFFSET else offset,
+            self.labels[index],
+            gaps=self._gaps_of(index),
+            stack=self.stacks[self.stack_numbers.item(index)],
+            freed=self.freed.item(index),
+            lower_time=_seconds(self.lower_time.item(index)),
+            upper_time=_seconds(self.upper_time.item(index)),
         )
 
-    def _gaps_of(self, index: int) -> list[Gap]:
+    def _gaps_of(self, index: int) -> tuple[object, ...]:
         if not len(self.gaps):
-            return []
-        first, last = self._gap_bounds[index % len(self) :][:2]
-        return list(map(Gap._make, self.gaps[first:last, 1:].tolist()))
+            return ()
+        rows = self.gaps[self._gap_bounds[index] : self._gap_bounds[index + 1]].tolist()
+        return tuple(Gap(*row[1:]).as_field() for row in rows)
 
     @functools.cached_property
     def _gap_bounds(self) -> Column:
