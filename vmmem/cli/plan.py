@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from vmmem import planning
 from vmmem.cli import arguments, outputs
 from vmmem.cli.console import print_to_stderr
-from vmmem.cli.replay import _limits_of
 from vmmem.errors import InvalidValueError
 from vmmem.lifetimes.loading import open_trace
 from vmmem.lifetimes.reading import Sheet
@@ -151,7 +150,7 @@ def execute(args: argparse.Namespace) -> int:
             json.dumps({"capacity": args.capacity} | {name: getattr(plan, name) for name in fields})
         )
     sys.stdout.flush()  # so that a failure is reported instead of the verdict
-    if limits := _limits_of(buffers.coverage):
+    if limits := buffers.coverage.describe():
         print_to_stderr(f"vmmem plan: the trace {' and '.join(limits)}")
     print_to_stderr(f"vmmem plan: {_verdict(plan, args.capacity)}")
     return _EXIT_STATUS[plan.status]

@@ -4,7 +4,6 @@ import argparse
 
 from vmmem import tracing
 from vmmem.cli import arguments
-from vmmem.lifetimes.info import Coverage
 from vmmem.sizes import describe_size
 
 
@@ -17,23 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="such as cuda:0 (default: cpu)")
 
 
-def _limits_of(coverage: Coverage) -> list[str]:
-    limits = []
-    if not coverage.ended:
-        limits.append("is unfinished (its process was killed, crashed or is still running)")
-    if coverage.missed:
-        limits.append(
-            f"missed {coverage.missed:,} allocations and frees before step "
-            f"{coverage.complete_from:,}"
-        )
-    return limits
-
-
 def execute(args: argparse.Namespace) -> int:
     buffers = tracing.load(args.file)
     result = tracing.replay(buffers, args.allocator, limit=args.limit, device=args.device)
     print(f"buffers        {len(buffers):,}")
-    if limits := _limits_of(buffers.coverage):
+    if limits := buffers.coverage.describe():
         print(f"note           the trace {' and '.join(limits)}, so the run may have needed more")
     print(f"peak live      {describe_size(buffers.peak_live_bytes)}")
     if not result.failed:

@@ -28,6 +28,17 @@ class Coverage(NamedTuple):
     ended: bool = True
     """False if the process was killed, crashed, or was still running."""
 
+    def describe(self) -> list[str]:
+        """A phrase for each thing that the trace lacks, to follow the words "the trace"."""
+        phrases = []
+        if not self.ended:
+            phrases.append("is unfinished (its process was killed, crashed or is still running)")
+        if self.missed:
+            phrases.append(
+                f"missed {self.missed:,} allocations and frees before step {self.complete_from:,}"
+            )
+        return phrases
+
 
 class Info(NamedTuple):
     start_us: int

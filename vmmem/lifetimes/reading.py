@@ -17,7 +17,6 @@ from vmmem.lifetimes.plain_rows import PlainRows
 from vmmem.lifetimes.rows import ESCAPED_COLUMN, PADDING, marks_escape
 from vmmem.lifetimes.table import Lifetimes
 from vmmem.lifetimes.text import TextFile
-from vmmem.lifetimes.writing import FilePath
 
 _REQUIRED = ("id", "lower", "upper", "size")
 _FIELDS = {name: name for name in FIELDS} | {
@@ -191,11 +190,3 @@ class Sheet:
             if following >= first + len(lines):
                 break
         return following
-
-
-def load(path: FilePath) -> Lifetimes:
-    """Read a trace or a plan, plain or gzipped.
-
-    Anything wrong in it raises :class:`~vmmem.InvalidValueError`, with the line and the cause.
-    """
-    return Sheet(TextFile.read(path)).lifetimes()

@@ -6,7 +6,8 @@ from vmmem.lazy import defer
 
 if TYPE_CHECKING:
     from vmmem.lifetimes import load
-    from vmmem.tracing.recording import Trace, label, record
+    from vmmem.tracing.labels import label
+    from vmmem.tracing.recording import Trace, record
     from vmmem.tracing.replaying import Replay, play, replay
     from vmmem.tracing.reporting import report
 
@@ -16,7 +17,8 @@ defer(
     __name__,
     {
         "..lifetimes": ["load"],
-        ".recording": ["Trace", "label", "record"],
+        ".labels": ["label"],
+        ".recording": ["Trace", "record"],
         ".replaying": ["Replay", "play", "replay"],
         ".reporting": ["report"],
     },
