@@ -57,6 +57,7 @@ NOT_UNDER_ASAN = [
     "cli/test_run.py",
     "cli/test_run_children.py",
     "cli/test_run_reports.py",
+    "cli/test_run_traces.py",
 ]
 # These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [

@@ -34,6 +34,14 @@ def test_blocks_from_malloc_from_a_hook_and_from_a_native_thread():
     assert not [frame for stack in table.stacks for frame in stack if "vmmem/cli" in frame.file]
 
 
+def test_what_a_program_still_holds_is_not_freed_by_python_s_shutdown():
+    code = "import atexit, numpy; kept, list_ = numpy.ones(1001), [numpy.ones(1002)]; "
+    code += "atexit.register(list_.clear)"
+    assert command("run", "--trace", "run.csv", "-c", code).returncode == 0
+    freed = {buffer.size: buffer.freed for buffer in load("run.csv")}
+    assert (freed[8008], freed[8016]) == (False, True)
+
+
 KILLED = """\
 import ctypes, os, signal, sys
 def leak(nbytes): return bytearray(nbytes - 1)

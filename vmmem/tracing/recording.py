@@ -23,7 +23,6 @@ from vmmem.lifetimes.writing import FilePath
 from vmmem.manager import choose_allocator
 from vmmem.native import _ext
 from vmmem.native.binding import JOURNAL_STACKS, call_for_pointer, lib
-from vmmem.tracing.labels import label as label
 
 DEFAULT_MAX_BYTES = 256 * 2**20
 LEAST_MAX_BYTES = 32

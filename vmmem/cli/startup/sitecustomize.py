@@ -104,15 +104,21 @@ def _leave_the_path() -> None:
         os.environ["PYTHONPATH"] = rest
 
 
-def _end_stacks() -> None:
+def _before_python_shuts_down() -> None:
+    """As the first exit handler to be registered, this is the last to run."""
     import ctypes
 
-    ctypes.CDLL(None).vmmem_stacks_end()
+    library = ctypes.CDLL(None)
+    library.vmmem_stacks_end()  # The program may never import vmmem, which does this too.
+    # Python is about to drop the program's variables, which would make every leak look freed. A
+    # program that embeds Python has no orig_argv, and may go on working without it.
+    if sys.orig_argv:
+        library.vmmem_run_stop_traces()
 
 
 _leave_the_path()
-if "VMMEM_RUN_STACKS" in os.environ:  # The program may never import vmmem, which does this too.
-    __import__("atexit").register(_end_stacks)
+if os.environ.get("VMMEM_RUN_TRACE"):
+    __import__("atexit").register(_before_python_shuts_down)
 HostHooker().start()
 # If there is no other sitecustomize, Python expects the error that this raises.
 del sys.modules[__name__]

@@ -51,6 +51,18 @@ void start_trace(struct trace *trace, vmmem_allocator *pool, int device_id) {
                   "--trace");
 }
 
+static void stop_trace(const struct trace *trace) {
+    if (trace->journal)
+        vmmem_journal_stop(trace->journal);
+}
+
+/* This is for cli/startup/sitecustomize.py. */
+EXPORT void vmmem_run_stop_traces(void) {
+    stop_trace(&run.cpu_trace);
+    for (struct device_pool *device = run.devices; device; device = device->next)
+        stop_trace(&device->trace);
+}
+
 void abandon_trace(struct trace *trace) {
     if (trace->journal)
         vmmem_journal_end(trace->journal);
