@@ -27,7 +27,7 @@ USE_CUDA_VENV = @$(MAKE) --no-print-directory --silent VENV=$(CUDA_VENV) \
 .PHONY: demo test test-peers test-sanitizers test-toolchains test-numpy test-preloaded test-wheel
 .PHONY: soak fuzz test-gpu cuda-venv test-torch-cuda bench-torch-cuda
 .PHONY: cuda-sim build lint format docs bench bench-hosts bench-programs bench-plan bench-gpu clean
-.PHONY: bench-executor
+.PHONY: bench-executor bench-recording
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -122,6 +122,10 @@ bench-hosts: $(VENV)/has-bench
 bench-executor: $(VENV)/has-bench
 	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_executor.py $(ARGS)
+
+bench-recording: $(VENV)/has-bench
+	$(USE_RELEASE)
+	$(BIN)/python benchmarks/bench_recording.py $(ARGS)
 
 bench-programs: $(VENV)/has-programs
 	$(USE_RELEASE)
