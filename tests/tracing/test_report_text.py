@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import MIB
 
+import vmmem
 from vmmem import cli
 from vmmem.lifetimes import Lifetime, Lifetimes
 from vmmem.lifetimes.stacks import NATIVE_THREAD, Frame
@@ -149,11 +150,17 @@ def test_a_stack_of_only_library_frames_counts_for_its_innermost(report):
     assert "1  torch/nn/linear.py:134 in forward\n         1 B   33.3%       1  (no stack)" in text
 
 
-def test_which_files_are_a_library_s():
+def test_a_report_and_a_summary_agree_on_which_files_are_a_library_s(pool):
+    def summary_names_the_caller(file):
+        with vmmem.tracing.record(pool, stacks=True):
+            kept = eval(compile("pool.empty(1)", file, "eval"), {"pool": pool})
+            return f"{kept.data_ptr:#x}  {file}:1" not in pool.summary()
+
     libraries = ["/e/site-packages/a.py", "/usr/dist-packages/a.py", "/usr/lib/python311.zip/a.py"]
     libraries += ["/usr/lib64/python3.12/os.py", "<frozen os>"]
     own = ["/home/my-site-packages/a.py", "/lib/python/a.py", "<string>", "/a/<frozen b.py"]
     assert list(filter(is_library_file, libraries + own)) == libraries
+    assert list(filter(summary_names_the_caller, libraries + own)) == libraries
 
 
 def test_nothing_in_a_trace_can_act_on_the_terminal(report, monkeypatch):

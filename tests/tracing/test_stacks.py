@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import re
 import sys
 import sysconfig
@@ -15,13 +16,16 @@ from support import MIB, ROOT, compile_c, run, run_python
 import vmmem
 from vmmem.tracing import label, load, record
 
+PACKAGE = os.path.dirname(vmmem.__file__) + os.sep
+
 
 def stack_of_caller():
     frames, frame = [], sys._getframe(1)
     while frame:
         frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
-    return tuple(frames)
+    # A stack leaves out vmmem's own frames. Every thread has one once new_threads=True was used.
+    return tuple(frame for frame in frames if not frame[0].startswith(PACKAGE))
 
 
 @pytest.fixture
