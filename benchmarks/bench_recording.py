@@ -122,7 +122,7 @@ def loops(targets: report.Targets, rounds: int) -> None:
 
 def events(targets: report.Targets, _rounds: int) -> None:
     program = PROGRAMS / "many_events.py", EVENTS
-    # The default would keep only the latest four million buffers, and so give the report less to do.
+    # The default would keep only four million buffers, and so give the report less to do.
     recorded = run(*WITH_STACKS, "--trace-memory", "1GiB", *program)
     plain = run(*LAUNCHERS["vmmem run"], *program)
     page, text = (run(*VMMEM, "report", TRACE, *options) for options in ((), ("--text",)))

@@ -40,8 +40,8 @@ def describe_loss(header: Header, option: str) -> str:
             f"frees: {os.strerror(header.error)}"
         )
     return (
-        f"the trace is full, so of its {header.steps:,} allocations and frees it keeps the peak and "
-        f"the last {header.steps - header.complete_from:,}; raise {option} to keep more"
+        f"the trace is full, so of its {header.steps:,} allocations and frees it keeps the peak "
+        f"and the last {header.steps - header.complete_from:,}; raise {option} to keep more"
     )
 
 
