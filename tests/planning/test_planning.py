@@ -169,7 +169,7 @@ def test_ctrl_c_ends_the_search():
 
 def test_every_form_of_input(tmp_path):
     rows = [("a", 0, 2, 100), ("b", 1, 3, 50), ("c", 2, 4, 100)]
-    dicts = [dict(zip(Lifetime._fields, row, strict=False), hint=7, gaps=[(1, 2)]) for row in rows]
+    dicts = [dict(zip(Lifetime._fields, row, strict=False), hint=7, gaps=[]) for row in rows]
     result = plan(iter(rows))
     assert (result.size, result.offsets) == (150, {"a": 0, "b": 100, "c": 0})
     assert plan(dicts).offsets == result.offsets

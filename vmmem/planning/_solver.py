@@ -1,4 +1,4 @@
-"""Translates a problem for ``libvmmem_planner``, runs it, and enforces the time limit."""
+"""Runs ``libvmmem_planner``, and enforces the time limit."""
 
 from __future__ import annotations
 
@@ -11,14 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vmmem.errors import OutOfMemoryError
-from vmmem.lifetimes.table import LARGEST_TOTAL, NO_OFFSET, Column, Lifetimes
+from vmmem.lifetimes.table import LARGEST_TOTAL, Column, Lifetimes
 from vmmem.native.binding import private_library
+from vmmem.planning._problem import translate
 
 # These mirror planner.h, which explains the fields and the terms.
-_ITEM = np.dtype(
-    [(name, np.int64) for name in ("size", "padded_size", "alignment", "fixed_offset")]
-    + [(name, np.int32) for name in ("first", "end")]
-)
 _NO_CAPACITY = -1
 _KEEP_GOING, _FINISH_SOON = 0, 1
 _JOB_NUMBERS = (
@@ -36,8 +33,7 @@ _POLL_NANOSECONDS = 20_000_000
 
 class _Job(ctypes.Structure):
     _fields_ = (
-        ("items", ctypes.c_void_p),
-        ("offsets", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("items", "pieces", "first_piece", "offsets")),
         *((name, ctypes.c_int64) for name in _JOB_NUMBERS),
         ("thread", ctypes.c_void_p),
     )
@@ -55,48 +51,6 @@ class Solution(NamedTuple):
     load_bound: int
     proved_bound: int
     """No plan is smaller than this. It is the load bound, or more if the search has proved so."""
-
-
-def _sections(lower: Column, upper: Column) -> tuple[Column, Column]:
-    """Each buffer's first section, and the section after its last.
-
-    A section is a moment at which the latest event was a start and the next is an end. Whatever is
-    live at any other moment is also live in one of these, so only they need to be checked.
-    """
-    ends = np.unique(upper)
-    next_end = np.searchsorted(ends, lower, "right")
-    peaks, first = np.unique(next_end, return_inverse=True)
-    return first, np.searchsorted(peaks, np.searchsorted(ends, upper), "right")
-
-
-def _unit(sizes: Column, fixed: Column, alignments: Column) -> int:
-    """The number of bytes that the planner counts in.
-
-    If every size is a multiple of 64, so is every offset of a tight plan, and the search need not
-    try those between. The unit divides all sizes and fixed offsets. Each alignment must either
-    divide the unit or be a multiple of it.
-    """
-    unit = int(np.gcd.reduce(np.concatenate([sizes, fixed[fixed != NO_OFFSET]])))
-    while (finer := int(np.gcd.reduce(alignments[unit % alignments != 0], initial=unit))) != unit:
-        unit = finer
-    return unit
-
-
-def _items(buffers: Lifetimes, indices: Column) -> tuple[np.ndarray, int]:
-    sizes, fixed, alignments = (
-        buffers.size[indices],
-        buffers.offset[indices],
-        buffers.alignment[indices],
-    )
-    unit = _unit(sizes, fixed, alignments)
-    items = np.empty(len(indices), _ITEM)
-    items["size"] = sizes // unit
-    items["alignment"] = np.maximum(alignments // unit, 1)
-    items["fixed_offset"] = np.where(fixed == NO_OFFSET, NO_OFFSET, fixed // unit)
-    common_alignment = np.gcd.reduce(items["alignment"])
-    items["padded_size"] = -(-items["size"] // common_alignment) * common_alignment
-    items["first"], items["end"] = _sections(buffers.lower[indices], buffers.upper[indices])
-    return items, unit
 
 
 def _run(job: _Job, deadline: float, poll: Callable[[], object]) -> None:
@@ -119,16 +73,17 @@ def solve(
 ) -> Solution:
     """While the planner runs, ``report`` is called with the best size so far and the load bound."""
     offsets = np.maximum(buffers.offset, 0)
-    # Empty buffers are not planned, but the plan must still reach their fixed offsets.
-    least_size = int(offsets[buffers.size == 0].max(initial=0))
-    indices = np.flatnonzero(buffers.size)
-    if not len(indices):
+    # Buffers that use no byte are not planned, but the plan must still reach their ends.
+    least_size = int((offsets + buffers.size).max(initial=0))
+    problem = translate(buffers)
+    if problem is None:
         return Solution(offsets, least_size, least_size)
-    indices = indices[np.argsort(buffers.lower[indices], kind="stable")]
-    items, unit = _items(buffers, indices)
+    indices, unit = problem.indices, problem.unit
+    arrays = problem.items, problem.pieces, problem.first_piece
     placed = np.empty(len(indices), np.int64)
     goal = _NO_CAPACITY if capacity is None else min(capacity, 2 * LARGEST_TOTAL) // unit
-    job = _Job(items.ctypes.data, placed.ctypes.data, len(items), goal)
+    job = _Job(*(array.ctypes.data for array in (*arrays, placed)), len(indices), goal)
+    job.load_bound = least_size // unit
 
     def in_bytes(units: int) -> int:
         return max(units * unit, least_size)

@@ -175,8 +175,8 @@ def plan(
     """
     room = None if capacity is None else _ext.as_size(capacity, "capacity")
     seconds = _seconds(time_limit)
-    given = load(buffers) if isinstance(buffers, str | os.PathLike) else Lifetimes.of(buffers)
     start = time.monotonic()
+    given = load(buffers) if isinstance(buffers, str | os.PathLike) else Lifetimes.of(buffers)
     problem = _aligned(given, _ext.as_size(alignment, "alignment"))
     refuse_overlaps(problem, problem.offset)
 

@@ -1,55 +1,59 @@
 """Checks a plan by following its buffers through time. It shares no code with the solver."""
 
-import bisect
+import ctypes
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from vmmem.errors import InvalidValueError
 from vmmem.lifetimes.table import NO_OFFSET, Column, Lifetimes
+from vmmem.native.binding import private_library
 
 
-def _first_overlap(buffers: Lifetimes, offsets: Column, indices: Column) -> tuple[int, int] | None:
-    """Two of these buffers that overlap while both are live, if there are any.
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(private_library("planner"))
+    library.vmmem_find_overlap.restype = ctypes.c_bool
+    return library
 
-    It visits each end and each start in time order, ends first, and keeps the live buffers sorted
-    by offset. Those do not overlap each other, so a new buffer has to be compared with only one.
-    """
-    times = np.concatenate([buffers.upper[indices], buffers.lower[indices]])
-    starts, ends = offsets[indices].tolist(), (offsets + buffers.size)[indices].tolist()
-    # The live buffers' offsets: one sorted list, cut into chunks so that inserting stays cheap.
-    chunks: list[list[int]] = [[]]
-    chunk_starts, count = [-1], len(indices)
-    owners: dict[int, int] = {}
-    for event in np.argsort(times, kind="stable").tolist():
-        index = event % count
-        # For a new buffer, this finds the last live one that starts before its end.
-        address = starts[index] if event < count else ends[index] - 1
-        chunk_index = bisect.bisect(chunk_starts, address) - 1
-        chunk = chunks[chunk_index]
-        position = bisect.bisect(chunk, address)
-        if event < count:  # the buffer's lifetime ends
-            del chunk[position - 1], owners[address]
-            if chunk_index and chunk:
-                chunk_starts[chunk_index] = chunk[0]
-            elif chunk_index:
-                del chunks[chunk_index], chunk_starts[chunk_index]
-            continue
-        if position and ends[below := owners[chunk[position - 1]]] > starts[index]:
-            return int(indices[below]), int(indices[index])
-        chunk.insert(position, starts[index])
-        owners[starts[index]] = index
-        if len(chunk) > 1024:
-            chunks[chunk_index : chunk_index + 1] = chunk[:512], chunk[512:]
-            chunk_starts.insert(chunk_index + 1, chunk[512])
-    return None
+
+def _rectangles(buffers: Lifetimes, offsets: Column) -> tuple[Column, Column]:
+    """What the placed buffers use, as rows (lower, upper, bottom, top), and each row's owner."""
+    owners = np.arange(len(buffers))
+    rows = np.stack([buffers.lower, buffers.upper, offsets, offsets + buffers.size], axis=1)
+    if len(buffers.gaps):
+        # Each gap adds its window, and the whole buffer again from the gap's end.
+        gapped = buffers.gaps[:, 0]
+        windows, resumed = buffers.gaps[:, 1:].copy(), rows[gapped]
+        windows[:, 2:] += offsets[gapped, None]
+        resumed[:, 0] = windows[:, 1]
+        # A whole stretch is cut short by the next gap of its buffer.
+        is_later = np.append(False, gapped[1:] == gapped[:-1])
+        rows[gapped[~is_later], 1] = windows[~is_later, 0]
+        resumed[np.flatnonzero(is_later) - 1, 1] = windows[is_later, 0]
+        rows = np.concatenate([rows, windows, resumed])
+        owners = np.concatenate([owners, gapped, gapped])
+    used = (rows[:, 0] < rows[:, 1]) & (rows[:, 2] < rows[:, 3]) & (offsets[owners] != NO_OFFSET)
+    kept = np.flatnonzero(used)
+    kept = kept[np.argsort(rows[kept, 2])]
+    return rows.take(kept, axis=0), owners[kept]
 
 
 def refuse_overlaps(buffers: Lifetimes, offsets: Column) -> None:
-    """Raise if two buffers overlap while both are live. It skips those with no offset or size."""
-    indices = np.flatnonzero((offsets != NO_OFFSET) & (buffers.size > 0))
-    if pair := _first_overlap(buffers, offsets, indices):
-        both = " and ".join(f"{buffers.ids[index]!r} at offset {offsets[index]}" for index in pair)
+    """Raise if two buffers use the same byte at the same time. It skips those with no offset."""
+    if (offsets == NO_OFFSET).all():
+        return
+    rows, owners = _rectangles(buffers, offsets)
+    by_lower, by_upper = np.argsort(rows[:, 0]), np.argsort(rows[:, 1])
+    # planner/overlaps.c explains the arguments.
+    words, pair = np.zeros(len(rows) // 32 + 12, np.uint64), np.zeros(2, np.int64)
+    arrays = (array.ctypes for array in (rows, by_lower, by_upper, words, pair))
+    if _library().vmmem_find_overlap(*arrays, ctypes.c_int64(len(rows))):
+        both = " and ".join(
+            f"{buffers.ids[index]!r} at offset {offsets[index]}"
+            for index in sorted(owners[pair], key=lambda index: (buffers.lower[index], index))
+        )
         raise InvalidValueError(f"buffers {both} overlap while both are live")
 
 
@@ -57,7 +61,8 @@ def validate(buffers: Iterable[object], offsets: Sequence[int] | Column) -> int:
     """Check offsets, given in the order of ``buffers``, and return the size that they need.
 
     It raises :class:`~vmmem.InvalidValueError` if one is negative, misaligned or not the buffer's
-    fixed offset, or if two buffers overlap while both are live.
+    fixed offset, or if two buffers overlap while both are live. During a gap, only the bytes of its
+    window are live.
     """
     table = Lifetimes.of(buffers)
     placed = np.asarray(offsets if len(offsets) else np.zeros(0, np.int64))

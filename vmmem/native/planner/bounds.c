@@ -166,8 +166,9 @@ bool refresh(struct search *search, struct group group) {
         const struct box box = *search->scratch[stacked++];
         if (box.at.lowest + box.item.padded_size > box.ceiling)
             return record_failure(search, box.item.first, box.item.end);
-        for (int64_t index = max64(first, box.item.first); index < min64(end, box.item.end);
-             index++) {
+        int64_t from = max64(first, box.item.first), to = min64(end, box.item.end);
+        search->meter->steps += 2 * (to - from);
+        for (int64_t index = from; index < to; index++) {
             struct section *section = &search->sections[index];
             section->floor = box.at.lowest;
             section->load += box.item.padded_size;

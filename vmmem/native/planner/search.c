@@ -7,6 +7,9 @@
  * to search again. */
 enum { SHORTEST_RUN = 100, FAILURES_WORTH_REMEMBERING = 3 };
 
+/* What it costs to choose and place one box, for each box and each section of its group. */
+enum { STEPS_PER_BOX = 16 };
+
 /* ---- Backtracking ---- */
 
 static enum outcome pack(struct search *search, struct group group);
@@ -14,10 +17,11 @@ static enum outcome pack(struct search *search, struct group group);
 /* Steps 1 to 3 of search.h, for a group whose boxes are all linked by conflicts. */
 static enum outcome place_or_lift(struct search *search, struct group group) {
     for (;;) {
-        if (search->failures >= search->failure_limit || search->job->command != KEEP_GOING)
+        if (search->failures >= search->failure_limit || must_stop(search->meter))
             return UNDECIDED;
         if (!prepare_step(search, group))
             return TOO_LARGE;
+        search->meter->steps += STEPS_PER_BOX * (int64_t)(group.count + group.end - group.first);
         struct box *box = choose_box(search, group);
         if (!is_lifted(box)) {
             size_t before = search->undo_length;
@@ -72,17 +76,6 @@ static enum outcome pack(struct search *search, struct group group) {
 
 /* ---- Runs ---- */
 
-static uint64_t random_bits(struct search *search) {
-    uint64_t bits = search->random += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
-    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
-    return bits ^ bits >> 32;
-}
-
-static double random_below(struct search *search, double bound) {
-    return bound * (double)(random_bits(search) >> 11) * 0x1p-53;
-}
-
 /* Luby's sequence, the usual schedule for restarts: 1, 1, 2, 1, 1, 2, 4 and so on. Most runs are
  * short, but they grow without limit, so some run is long enough to finish. */
 static int64_t luby(int64_t run) {
@@ -98,17 +91,18 @@ static int64_t luby(int64_t run) {
 /* Takes every box out again. No one order of boxes suits every problem, so each run draws new
  * weights and priorities. Only the failure scores and the failed groups carry over. */
 static void restart(struct search *search, const struct part *part) {
-    double length_weight = 0.2 + random_below(search, 1), size_weight = random_below(search, 0.7);
-    double noise = random_below(search, 2);
-    search->weights.touches_side = 1 + random_below(search, 6);
-    search->weights.level_with_side = 1 + random_below(search, 30);
-    search->weights.failure_score = random_below(search, 0.2);
+    double length_weight = 0.2 + random_below(&search->random, 1),
+           size_weight = random_below(&search->random, 0.7);
+    double noise = random_below(&search->random, 2);
+    search->weights.touches_side = 1 + random_below(&search->random, 6);
+    search->weights.level_with_side = 1 + random_below(&search->random, 30);
+    search->weights.failure_score = random_below(&search->random, 0.2);
     for (struct box *box = search->boxes; box < search->boxes + part->count; box++) {
         box->at.resting = box->at.lowest = max64(box->item.fixed_offset, 0);
         box->failure_score /= search->score_step;
         box->priority = length_weight * log(box->item.end - box->item.first) +
                         size_weight * log((double)box->item.padded_size) +
-                        random_below(search, noise);
+                        random_below(&search->random, noise);
         box->priority = exp(box->priority);
     }
     search->stale_first = 0;
@@ -146,12 +140,14 @@ static bool subset_is_impossible(struct search *search, const struct part *part,
     for (int32_t index = 0; index < sections; index++)
         if (search->sections[index].failure_score > search->sections[worst].failure_score)
             worst = index;
-    int32_t width = (int32_t)pow(sections, random_below(search, 1) * random_below(search, 1));
-    int32_t first = worst - (int32_t)random_below(search, width);
+    int32_t width =
+        (int32_t)pow(sections, random_below(&search->random, 1) * random_below(&search->random, 1));
+    int32_t first = worst - (int32_t)random_below(&search->random, width);
     struct selection near_worst = {first, first + width, 0};
     if (run(search, part, near_worst, failures) == IMPOSSIBLE)
         return true;
-    int64_t some_size = part->items[(int32_t)random_below(search, part->count)].padded_size;
+    int64_t some_size =
+        part->items[(int32_t)random_below(&search->random, part->count)].padded_size;
     struct selection larger = {first - width, first + 2 * width, some_size};
     return run(search, part, larger, failures / 2) == IMPOSSIBLE;
 }
@@ -159,8 +155,7 @@ static bool subset_is_impossible(struct search *search, const struct part *part,
 static enum outcome run_repeatedly(struct search *search, const struct part *part, int64_t effort) {
     enum outcome outcome = UNDECIDED;
     for (int64_t runs = 1;
-         outcome == UNDECIDED && search->failures < effort && search->job->command == KEEP_GOING;
-         runs++) {
+         outcome == UNDECIDED && search->failures < effort && !must_stop(search->meter); runs++) {
         /* A run with more boxes to place is allowed more failures. */
         int64_t failures = (SHORTEST_RUN + part->count / 4) * luby(runs);
         outcome = run(search, part, (struct selection){0, part->end - part->first, 0}, failures);
@@ -180,34 +175,35 @@ static struct box new_box(struct search *search, struct item item, int32_t first
         .item = item,
         .ceiling =
             (item.fixed_offset == NOT_FIXED ? highest : item.fixed_offset) + item.padded_size,
-        .hash = random_bits(search),
+        .hash = random_bits(&search->random),
     };
 }
 
-enum outcome search_place(const struct job *job, const struct part *part, int64_t capacity,
-                          int64_t effort, uint64_t seed, int64_t *offsets) {
-    ASSERT(part->count > 0 && part->count <= MOST_ITEMS_TO_SEARCH);
-    ASSERT(capacity >= job->load_bound && effort > 0);
+enum outcome search_hulls(const struct part *part, struct request request) {
+    ASSERT(part->count > 0 && request.effort > 0);
+    if (part->count > MOST_ITEMS_TO_SEARCH)
+        return TOO_LARGE;
     size_t count = (size_t)part->count;
     struct search search = {
-        .job = job,
+        .meter = request.meter,
         .boxes = malloc(count * sizeof *search.boxes),
         .chosen = malloc(count * sizeof *search.chosen),
         .scratch = malloc(count * sizeof *search.scratch),
         .sections = calloc((size_t)(part->end - part->first) + 1, sizeof *search.sections),
         .failed_groups = failed_groups_create(),
         .score_step = 1,
-        .random = seed << 32,
+        .random = request.seed << 32,
     };
     enum outcome outcome = TOO_LARGE;
     if (search.boxes && search.chosen && search.scratch && search.sections &&
         search.failed_groups) {
         for (size_t index = 0; index < count; index++)
-            search.boxes[index] = new_box(&search, part->items[index], part->first, capacity);
-        outcome = run_repeatedly(&search, part, effort);
+            search.boxes[index] =
+                new_box(&search, part->items[index], part->first, request.capacity);
+        outcome = run_repeatedly(&search, part, request.effort);
     }
     for (size_t index = 0; outcome == FOUND && index < count; index++)
-        offsets[index] = search.boxes[index].at.lowest;
+        request.offsets[index] = search.boxes[index].at.lowest;
     free(search.boxes);
     free(search.chosen);
     free(search.scratch);

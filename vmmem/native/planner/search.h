@@ -81,7 +81,7 @@ struct weights {
 };
 
 struct search {
-    const struct job *job;
+    struct meter *meter;
     struct box *boxes;    /* in the order of the part's items */
     struct box **chosen;  /* the boxes of this run; every group is a slice of this array */
     struct box **scratch; /* working space for refresh */

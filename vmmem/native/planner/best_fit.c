@@ -1,0 +1,171 @@
+/* The first plan, which is what an allocator would do: it takes the hulls in time order, and puts
+ * each in the smallest hole that it fits, or else on top. Each takes logarithmic time. Addresses
+ * that any fixed item uses are avoided for the whole time. */
+#include "planner/planner.h"
+
+/* A hole that is large enough may not be once the offset is aligned. After this many such holes,
+ * only those that are sure to fit are considered. */
+enum { MOST_MISALIGNED_HOLES = 32 };
+
+/* Blocks are named by their index. Block 0 stands for none, block 1 is an empty one under all the
+ * others, and the items' blocks follow. */
+enum { NONE, GROUND, FIRST_ITEM };
+
+/* A live item, and the hole between it and the next one up. */
+struct block {
+    int64_t top, hole;
+    int32_t below, above;
+    int32_t children[2]; /* in the tree of holes */
+};
+
+/* The holes are in a treap: a search tree by size and then by address, in which each block ranks
+ * above its children. The ranks are as good as random, which keeps the tree shallow. The block on
+ * top has a hole that never ends, and empty holes are left out. */
+struct heap {
+    struct block *blocks;
+    int32_t root;
+};
+
+static uint64_t rank(int32_t block) { return random_bits(&(uint64_t){(uint64_t)block}); }
+
+static bool comes_before(const struct block *block, int64_t hole, int64_t top) {
+    return block->hole < hole || (block->hole == hole && block->top < top);
+}
+
+static void add_hole(struct heap *heap, int32_t index) {
+    struct block *blocks = heap->blocks, *block = &blocks[index];
+    if (!block->hole)
+        return;
+    int32_t *link = &heap->root;
+    for (uint64_t own = rank(index); *link && rank(*link) > own;)
+        link = &blocks[*link].children[comes_before(&blocks[*link], block->hole, block->top)];
+    /* The subtree that was here is split into the block's two children. */
+    int32_t *ends[2] = {&block->children[0], &block->children[1]};
+    for (int32_t next = *link; next;) {
+        bool before = comes_before(&blocks[next], block->hole, block->top);
+        *ends[!before] = next;
+        ends[!before] = &blocks[next].children[before];
+        next = blocks[next].children[before];
+    }
+    *ends[0] = *ends[1] = NONE;
+    *link = index;
+}
+
+static void remove_hole(struct heap *heap, int32_t index) {
+    struct block *blocks = heap->blocks, *block = &blocks[index];
+    if (!block->hole)
+        return;
+    int32_t *link = &heap->root;
+    while (*link != index) {
+        ASSERT(*link);
+        link = &blocks[*link].children[comes_before(&blocks[*link], block->hole, block->top)];
+    }
+    /* The block's two children are merged into its place. */
+    int32_t sides[2] = {block->children[0], block->children[1]};
+    while (sides[0] && sides[1]) {
+        bool side = rank(sides[1]) > rank(sides[0]);
+        *link = sides[side];
+        link = &blocks[*link].children[!side];
+        sides[side] = *link;
+    }
+    *link = sides[0] ? sides[0] : sides[1];
+}
+
+/* The first hole in the tree's order that does not come before this size and address. */
+static int32_t find_hole(const struct heap *heap, int64_t hole, int64_t top) {
+    int32_t found = NONE;
+    for (int32_t next = heap->root; next;) {
+        bool before = comes_before(&heap->blocks[next], hole, top);
+        found = before ? found : next;
+        next = heap->blocks[next].children[before];
+    }
+    ASSERT(found);
+    return found;
+}
+
+static int32_t best_hole(const struct heap *heap, const struct item *item) {
+    int32_t index = find_hole(heap, item->padded_size, 0);
+    for (int tried = 0; tried < MOST_MISALIGNED_HOLES; tried++) {
+        const struct block *block = &heap->blocks[index];
+        if (aligned(item, block->top) + item->padded_size <= block->top + block->hole)
+            return index;
+        index = find_hole(heap, block->hole, block->top + 1);
+    }
+    return find_hole(heap, item->padded_size + item->alignment - 1, 0);
+}
+
+/* Puts block `index` in the hole of block `below`. */
+static void allocate(struct heap *heap, int32_t index, int32_t below, int64_t bottom, int64_t top) {
+    struct block *under = &heap->blocks[below];
+    ASSERT(under->top <= bottom && bottom < top && top <= under->top + under->hole);
+    remove_hole(heap, below);
+    heap->blocks[index] = (struct block){
+        .top = top, .hole = under->top + under->hole - top, .below = below, .above = under->above};
+    heap->blocks[under->above].below = index;
+    under->above = index;
+    under->hole = bottom - under->top;
+    add_hole(heap, below);
+    add_hole(heap, index);
+}
+
+static void release(struct heap *heap, int32_t index) {
+    struct block *block = &heap->blocks[index], *under = &heap->blocks[block->below];
+    remove_hole(heap, index);
+    remove_hole(heap, block->below);
+    under->hole = block->top + block->hole - under->top;
+    under->above = block->above;
+    heap->blocks[block->above].below = block->below;
+    add_hole(heap, block->below);
+}
+
+/* Allocates the addresses of the fixed items, from the lowest up. False if out of memory. */
+static bool reserve_fixed(struct heap *heap, const struct part *part) {
+    int32_t *fixed = fixed_items(part), highest = GROUND;
+    for (int32_t k = 0; fixed && k < part->fixed_count; k++) {
+        const struct item *item = &part->items[fixed[k]];
+        int64_t bottom = max64(item->fixed_offset, heap->blocks[highest].top);
+        int64_t top = item->fixed_offset + item->padded_size;
+        part->offsets[fixed[k]] = item->fixed_offset;
+        if (bottom < top) {
+            allocate(heap, FIRST_ITEM + fixed[k], highest, bottom, top);
+            highest = FIRST_ITEM + fixed[k];
+        }
+    }
+    bool done = fixed != NULL;
+    free(fixed);
+    return done;
+}
+
+bool best_fit_place(const struct job *job, struct part *part) {
+    size_t blocks = FIRST_ITEM + (size_t)part->count;
+    struct heap heap = {malloc(blocks * sizeof *heap.blocks), NONE};
+    /* For each section, a linked list of the blocks that end there. */
+    int32_t *ending = calloc((size_t)(part->end - part->first) + 1, sizeof *ending);
+    int32_t *next_ending = malloc(blocks * sizeof *next_ending);
+    bool done = heap.blocks && ending && next_ending;
+    if (done) {
+        heap.blocks[GROUND] = (struct block){.hole = INT64_MAX};
+        add_hole(&heap, GROUND);
+        done = reserve_fixed(&heap, part);
+    }
+    int32_t section = 0;
+    for (int32_t index = 0; done && index < part->count && job->command != ABANDON; index++) {
+        const struct item *item = &part->items[index];
+        if (item->fixed_offset != NOT_FIXED)
+            continue;
+        for (; section <= item->first - part->first; section++)
+            for (int32_t block = ending[section]; block; block = next_ending[block])
+                release(&heap, block);
+        int32_t block = FIRST_ITEM + index, below = best_hole(&heap, item);
+        int64_t offset = part->offsets[index] = aligned(item, heap.blocks[below].top);
+        allocate(&heap, block, below, offset, offset + item->padded_size);
+        next_ending[block] = ending[item->end - part->first];
+        ending[item->end - part->first] = block;
+    }
+    if (done && job->command != ABANDON)
+        keep_if_lower(part, part->offsets);
+    free(heap.blocks);
+    free(ending);
+    free(next_ending);
+    return done;
+}
