@@ -35,7 +35,7 @@ def _storage_on(stream: Any, allocator: Allocator, nbytes: int) -> Storage:
     if isinstance(stream, cupy.cuda.ExternalStream) and stream.ptr > PER_THREAD:
         # Its owner may destroy it while the array lives, which CuPy's own pool allows.
         return _ext.allocate_storage(
-            allocator, nbytes, _ALIGNMENT, TRANSIENT_STREAM, stream.ptr, None, b""
+            allocator, nbytes, _ALIGNMENT, TRANSIENT_STREAM, stream.ptr, None
         )
     return allocator.storage(nbytes, _ALIGNMENT, stream=stream)
 

@@ -59,7 +59,8 @@ def with_right_checks(records: Records) -> Records:
     words = np.ascontiguousarray(records).view("<u8").reshape(-1, 8)
     checks = records["check"].astype(np.uint64)
     sums = words @ _WORD_FACTORS + _WORD_FACTORS[0] - (checks << np.uint64(32)) * _WORD_FACTORS[7]
-    return records[sums >> np.uint64(32) == checks]
+    whole: Records = records[sums >> np.uint64(32) == checks]
+    return whole
 
 
 class JournalFile:
