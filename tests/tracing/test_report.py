@@ -103,6 +103,8 @@ def test_lines_are_shown_for_the_peak_the_end_and_a_picked_moment(
         "3.0 MiB 30.0% 1 app.py:1 in f kept = load()",
         "2.0 MiB 20.0% 1 native thread worker",
     ]
+    assert texts("#by-label tbody tr")[1] == "4.0 MiB 40.0% forward/dense"
+    assert find("#by-label").is_displayed()
     find("#pick-end").click()
     assert texts("#lines tr") == texts("#end-lines tr")
     assert texts("#lines tbody tr") == ["3.0 MiB 100.0% 1 app.py:1 in f kept = load()"]

@@ -100,6 +100,7 @@ def render_page(analysis: Analysis, title: str) -> str:
         peak_lines=_holders_table(analysis, peak, timeline.peak),
         end_lines=_holders_table(analysis, end, timeline.end),
         largest=_largest_blocks(analysis, peak.nbytes),
+        label_state="" if analysis.has_stacks and len(analysis.labels) > 1 else "hidden",
         by_label=_table(("Size", "Share", "Label"), labels),
         warnings=_paragraphs([analysis.coverage_warning()], "warning"),
         hints=_paragraphs([snapping, *analysis.hints()], "hint"),

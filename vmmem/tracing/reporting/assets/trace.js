@@ -21,9 +21,6 @@ const ownerOf = holders.label.map((label, holder) => (data.hasStacks ? lineOf(ho
 const ownerName = (owner) =>
   data.hasStacks ? frames[owner].name : data.labels[owner] || "(no label)";
 
-// The golden angle keeps the hues of neighbouring numbers apart.
-const colourOf = (number, lightness) => `hsl(${(214 + number * 137.5) % 360} 58% ${lightness}%)`;
-
 // The first index below `length` at which `isReached` holds, or else `length`.
 function firstIndex(length, isReached) {
   let [low, high] = [0, length];
@@ -80,6 +77,13 @@ function groupBy(holdings, keyOf) {
     .map(([key, members]) => ({ key, holdings: members, ...sumOf(members) }))
     .sort((a, b) => b.bytes - a.bytes);
 }
+
+// The golden angle keeps the hues of neighbouring numbers apart. The owners that hold the most at
+// the peak get the first numbers, because a reader most needs to tell those from each other.
+const ownersAtPeak = groupBy(holdingsAt(offerFrom(data.peak)), (holder) => ownerOf[holder]);
+const rankOf = new Map(ownersAtPeak.map(({ key }, rank) => [key, rank]));
+const hueOf = (owner) => (214 + 137.5 * (rankOf.get(owner) ?? rankOf.size + owner)) % 360;
+const colourOf = (owner, lightness) => `hsl(${hueOf(owner)} 58% ${lightness}%)`;
 
 const elapsedAt = (point) =>
   points.elapsed[point] < 0 ? "" : `${threeDecimals(points.elapsed[point] / 1e6)} s`;
