@@ -1,6 +1,7 @@
 """What a journal keeps of a long run, and what is left of it after a kill or damage."""
 
 import contextlib
+import gzip
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, MIB, run_python
+from support import KIB, MIB, TESTS, run_python
 
 import vmmem
 from vmmem.lifetimes import journal_tables
@@ -107,6 +108,18 @@ def test_a_trace_with_a_path_can_be_read_there_at_any_time(pool):
     assert os.listdir() == ["trace.csv"]
     assert everything_about(load("trace.csv")) == everything_about(trace)
     assert load("trace.csv").coverage.ended
+
+
+def test_a_stored_journal_of_a_killed_process_still_loads():
+    Path("t.csv").write_text("vmmem trace, version 2: unfinished\n")
+    stored = (TESTS / "data/journal-format-1.gz").read_bytes()
+    Path("t.csv.journal").write_bytes(gzip.decompress(stored))
+    kept, dropped = trace = load("t.csv")
+    assert not trace.coverage.ended
+    assert (kept.size, kept.alignment, kept.label, kept.freed) == (4096, 256, "weights", False)
+    assert kept.stack == (("<stdin>", 6, "main"), ("<stdin>", 9, "<module>"))
+    assert (dropped.lower, dropped.upper, dropped.size, dropped.freed) == (1, 2, 100, True)
+    assert (dropped.lower_time, dropped.upper_time) == (1798622085.100014, 1798622085.100015)
 
 
 def test_a_c_program_s_journal_and_note(pool):

@@ -134,6 +134,7 @@ def test_stacks_are_distinct_whatever_their_numbers(path):
     [
         ("version=2", "version=3", "line 1: .* version 3 of the format.*upgrade vmmem"),
         (" missed=2", "", "line 1: .*has lost its missed="),
+        ("vmmem_info version=2 start_us", "Vmmem Info Version=2 Start Us", "line 1: .*lost its"),
         ("ended=0", "ended=2", "line 1: ended '2' is neither"),
         ("vmmem_freed", "vmmem_info version=2", "line 1: .*has lost its"),
         ("start_us=", "start_us=99", "line 2: vmmem_lower_us is after year 9999"),

@@ -51,7 +51,7 @@ class Info(NamedTuple):
 
 
 def is_info(column_name: str) -> bool:
-    return column_name.strip().lower().startswith(INFO_COLUMN)
+    return re.sub(r"[\s-]+", "_", column_name.strip().lower()).startswith(INFO_COLUMN)
 
 
 def parse_info(column_name: str) -> Info:

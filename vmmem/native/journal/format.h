@@ -1,4 +1,4 @@
-/* A journal's file. vmmem/lifetimes/journal.py reads it, and docs/file-format.rst describes it.
+/* A journal's file. vmmem/lifetimes/journal.py reads it.
  *
  * It is a header and then chunks of three kinds:
  *
