@@ -1,9 +1,12 @@
 /* Stress tests on the CPU's default pool, with every block's contents checked.
  * Usage: stress exchange | short-lived | forks | orphans | decay | soak OPERATIONS */
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -160,6 +163,20 @@ static long mapping_count(void) {
     fclose(file);
     return lines;
 }
+
+#ifdef __SANITIZE_THREAD__
+/* TSan does not see mremap, so it would judge a journal that has moved by the accesses to whatever
+ * lay there before. It does see mmap, so that chooses the destination. */
+void *mremap(void *address, size_t size, size_t new_size, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    void *destination = flags & MREMAP_FIXED
+                            ? va_arg(rest, void *)
+                            : mmap(NULL, new_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    va_end(rest);
+    return (void *)syscall(SYS_mremap, address, size, new_size, flags | MREMAP_FIXED, destination);
+}
+#endif
 
 /* ---- The scenarios ---- */
 

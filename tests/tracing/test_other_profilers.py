@@ -38,7 +38,7 @@ def test_tracemalloc_has_an_array_s_size_and_line(traced, allocator):
 def test_tracemalloc_counts_a_block_once_for_as_long_as_anything_holds_it(traced, pool):
     array = pool.empty(1000, "uint8")
     holders = [array[10:], array.storage, np.from_dlpack(array), memoryview(array)]
-    holders.append(vmmem.from_dlpack(holders[2]))
+    holders.append(vmmem.from_dlpack(np.asarray(array)))
     del array
     for index in 4, 3, 1, 0, 0:
         assert traced() == [1000]
