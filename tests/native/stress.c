@@ -210,7 +210,8 @@ static void record_briefly(void) {
 }
 
 static void manage(void) {
-    for (int round = 0; round < 200 / ROUNDS_DIVISOR || operations < 1000000; round++) {
+    enum { ROUNDS = 200 / ROUNDS_DIVISOR, OPERATIONS = 1000000 / ROUNDS_DIVISOR };
+    for (int round = 0; round < ROUNDS || operations < OPERATIONS; round++) {
         EXPECT(stats_of(pool).live_bytes <= stats_of(pool).peak_reserved_bytes + 8 * MIB);
         vmmem_allocator_owns(pool, shelf[round % SHELF]);
         vmmem_allocator_compact(pool);

@@ -52,7 +52,8 @@ static void close_file(vmmem_journal *self) {
 
 static void open_file(vmmem_journal *self) {
     ASSERT(!self->is_open);
-    if ((self->error = journal_open(&self->journal, self->settings, self->journal_path)))
+    self->error = journal_open(&self->journal, self->settings, self->journal_path);
+    if (self->error)
         return;
     if (self->trace_path)
         os_write_new_file(self->trace_path, JOURNAL_NOTE);
