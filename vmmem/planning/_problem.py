@@ -41,7 +41,11 @@ def _stable_order(times: Column) -> Column:
     bits = len(times).bit_length()
     if (steps := times - times.min()).max() >> (63 - bits):
         return np.argsort(times, kind="stable")
-    return np.sort(steps << bits | np.arange(len(times))) & ((1 << bits) - 1)
+    keys: Column = steps << bits
+    keys |= np.arange(len(times))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys
 
 
 def _pieces(buffers: Lifetimes) -> _Pieces:

@@ -72,6 +72,7 @@ def solve(
     buffers: Lifetimes, capacity: int | None, deadline: float, report: Callable[[int, int], object]
 ) -> Solution:
     """While the planner runs, ``report`` is called with the best size so far and the load bound."""
+    start = time.monotonic()
     offsets = np.maximum(buffers.offset, 0)
     # Buffers that use no byte are not planned, but the plan must still reach their ends.
     least_size = int((offsets + buffers.size).max(initial=0))
@@ -88,6 +89,8 @@ def solve(
     def in_bytes(units: int) -> int:
         return max(units * unit, least_size)
 
+    # Checking the plan takes about as long as translating did, and must fit in the limit too.
+    deadline -= time.monotonic() - start
     _run(job, deadline, lambda: job.size and report(in_bytes(job.size), in_bytes(job.load_bound)))
     offsets[indices] = placed * unit
     return Solution(offsets, in_bytes(job.load_bound), in_bytes(job.proved_bound))

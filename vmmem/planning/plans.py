@@ -62,7 +62,7 @@ class Plan:
     size: int
     """The bytes that the plan needs."""
     lower_bound: int
-    """No plan is smaller: the most bytes live at once, or the end of a fixed buffer if higher."""
+    """No plan is smaller: the most bytes in use at once, or the end of a fixed buffer if higher."""
     optimal: bool
     """Whether it is proved that no plan is smaller than this one."""
     status: Status

@@ -1,6 +1,10 @@
 /* The first plan, which is what an allocator would do: it takes the hulls in time order, and puts
  * each in the smallest hole that it fits, or else on top. Each takes logarithmic time. Addresses
- * that any fixed item uses are avoided for the whole time. */
+ * that any fixed item uses are avoided for the whole time.
+ *
+ * Unlike an allocator, we know when each item ends. An item can therefore go to the side of its
+ * hole where the neighbour ends at the nearer time, so that the two leave one larger hole. That
+ * usually saves a fifth of the waste. */
 #include "planner/planner.h"
 
 /* A hole that is large enough may not be once the offset is aligned. After this many such holes,
@@ -15,16 +19,29 @@ enum { NONE, GROUND, FIRST_ITEM };
 struct block {
     int64_t top, hole;
     int32_t below, above;
-    int32_t children[2]; /* in the tree of holes */
+    int32_t children[2]; /* in the tree of its hole's bin */
 };
 
-/* The holes are in a treap: a search tree by size and then by address, in which each block ranks
- * above its children. The ranks are as good as random, which keeps the tree shallow. The block on
- * top has a hole that never ends, and empty holes are left out. */
+/* Holes are sorted into bins by their size's leading bits, so that few share a bin. Each bin is a
+ * treap: a search tree by size and then by address, in which each block ranks above its children.
+ * The ranks are as good as random, which keeps the tree shallow. The block on top has a hole that
+ * never ends, and empty holes are left out. */
 struct heap {
     struct block *blocks;
-    int32_t root;
+    int32_t *roots;
+    uint64_t *filled; /* a bit for each bin that has a hole */
+    int precision;    /* how many bits after a size's highest choose its bin */
+    size_t last_bin;  /* it also takes all larger holes */
 };
+
+enum { MOST_PRECISION = 8, WORD_BITS = 64 };
+
+static size_t bin_of(const struct heap *heap, int64_t hole) {
+    ASSERT(hole > 0);
+    int64_t shift = max64((int64_t)floor_log2((size_t)hole) - heap->precision, 0);
+    size_t bin = (size_t)((shift << heap->precision) + (hole >> shift));
+    return bin < heap->last_bin ? bin : heap->last_bin;
+}
 
 static uint64_t rank(int32_t block) { return random_bits(&(uint64_t){(uint64_t)block}); }
 
@@ -36,7 +53,9 @@ static void add_hole(struct heap *heap, int32_t index) {
     struct block *blocks = heap->blocks, *block = &blocks[index];
     if (!block->hole)
         return;
-    int32_t *link = &heap->root;
+    size_t bin = bin_of(heap, block->hole);
+    heap->filled[bin / WORD_BITS] |= (uint64_t)1 << bin % WORD_BITS;
+    int32_t *link = &heap->roots[bin];
     for (uint64_t own = rank(index); *link && rank(*link) > own;)
         link = &blocks[*link].children[comes_before(&blocks[*link], block->hole, block->top)];
     /* The subtree that was here is split into the block's two children. */
@@ -55,7 +74,8 @@ static void remove_hole(struct heap *heap, int32_t index) {
     struct block *blocks = heap->blocks, *block = &blocks[index];
     if (!block->hole)
         return;
-    int32_t *link = &heap->root;
+    size_t bin = bin_of(heap, block->hole);
+    int32_t *link = &heap->roots[bin];
     while (*link != index) {
         ASSERT(*link);
         link = &blocks[*link].children[comes_before(&blocks[*link], block->hole, block->top)];
@@ -69,17 +89,30 @@ static void remove_hole(struct heap *heap, int32_t index) {
         sides[side] = *link;
     }
     *link = sides[0] ? sides[0] : sides[1];
+    if (!heap->roots[bin])
+        heap->filled[bin / WORD_BITS] &= ~((uint64_t)1 << bin % WORD_BITS);
 }
 
-/* The first hole in the tree's order that does not come before this size and address. */
+static size_t next_filled_bin(const struct heap *heap, size_t bin) {
+    ASSERT(bin <= heap->last_bin && heap->roots[heap->last_bin]);
+    size_t word = bin / WORD_BITS;
+    uint64_t bits = heap->filled[word] & UINT64_MAX << bin % WORD_BITS;
+    while (!bits)
+        bits = heap->filled[++word];
+    return word * WORD_BITS + (size_t)__builtin_ctzll(bits);
+}
+
+/* The first hole in the trees' order that does not come before this size and address. */
 static int32_t find_hole(const struct heap *heap, int64_t hole, int64_t top) {
     int32_t found = NONE;
-    for (int32_t next = heap->root; next;) {
-        bool before = comes_before(&heap->blocks[next], hole, top);
-        found = before ? found : next;
-        next = heap->blocks[next].children[before];
+    for (size_t bin = bin_of(heap, hole); !found; bin++) {
+        bin = next_filled_bin(heap, bin);
+        for (int32_t next = heap->roots[bin]; next;) {
+            bool before = comes_before(&heap->blocks[next], hole, top);
+            found = before ? found : next;
+            next = heap->blocks[next].children[before];
+        }
     }
-    ASSERT(found);
     return found;
 }
 
@@ -119,13 +152,13 @@ static void release(struct heap *heap, int32_t index) {
 }
 
 /* Allocates the addresses of the fixed items, from the lowest up. False if out of memory. */
-static bool reserve_fixed(struct heap *heap, const struct part *part) {
+static bool reserve_fixed(struct heap *heap, const struct part *part, int64_t *offsets) {
     int32_t *fixed = fixed_items(part), highest = GROUND;
     for (int32_t k = 0; fixed && k < part->fixed_count; k++) {
         const struct item *item = &part->items[fixed[k]];
         int64_t bottom = max64(item->fixed_offset, heap->blocks[highest].top);
         int64_t top = item->fixed_offset + item->padded_size;
-        part->offsets[fixed[k]] = item->fixed_offset;
+        offsets[fixed[k]] = item->fixed_offset;
         if (bottom < top) {
             allocate(heap, FIRST_ITEM + fixed[k], highest, bottom, top);
             highest = FIRST_ITEM + fixed[k];
@@ -136,18 +169,46 @@ static bool reserve_fixed(struct heap *heap, const struct part *part) {
     return done;
 }
 
-bool best_fit_place(const struct job *job, struct part *part) {
+/* A small part gets few bins, because a job may have a great many parts. False if out of memory. */
+static bool heap_init(struct heap *heap, const struct part *part) {
+    int64_t largest = 0;
+    for (const struct item *item = part->items; item < part->items + part->count; item++)
+        largest = max64(largest, item->padded_size);
+    *heap = (struct heap){
+        .precision = (int)min64(floor_log2((size_t)part->count) / 2, MOST_PRECISION),
+        .last_bin = SIZE_MAX,
+    };
+    heap->last_bin = bin_of(heap, largest) + 1;
+    heap->blocks = malloc((FIRST_ITEM + (size_t)part->count) * sizeof *heap->blocks);
+    heap->roots = calloc(heap->last_bin + 1, sizeof *heap->roots);
+    heap->filled = calloc(heap->last_bin / WORD_BITS + 1, sizeof *heap->filled);
+    if (!heap->blocks || !heap->roots || !heap->filled)
+        return false;
+    heap->blocks[GROUND] = (struct block){.hole = INT64_MAX};
+    add_hole(heap, GROUND);
+    return true;
+}
+
+/* Where the item goes in the hole of block `below`. */
+static int64_t offset_in_hole(const struct heap *heap, const struct part *part,
+                              const struct item *item, int32_t below, enum side_of_hole side) {
+    const struct block *block = &heap->blocks[below];
+    if (side == BY_LIFETIME && below != GROUND && block->above != NONE &&
+        abs(part->items[block->above - FIRST_ITEM].end - item->end) <
+            abs(part->items[below - FIRST_ITEM].end - item->end))
+        return highest_aligned(item, block->top + block->hole - item->padded_size);
+    return aligned(item, block->top);
+}
+
+bool best_fit_place(const struct job *job, struct part *part, enum side_of_hole side,
+                    int64_t *offsets) {
     size_t blocks = FIRST_ITEM + (size_t)part->count;
-    struct heap heap = {malloc(blocks * sizeof *heap.blocks), NONE};
+    struct heap heap;
     /* For each section, a linked list of the blocks that end there. */
     int32_t *ending = calloc((size_t)(part->end - part->first) + 1, sizeof *ending);
     int32_t *next_ending = malloc(blocks * sizeof *next_ending);
-    bool done = heap.blocks && ending && next_ending;
-    if (done) {
-        heap.blocks[GROUND] = (struct block){.hole = INT64_MAX};
-        add_hole(&heap, GROUND);
-        done = reserve_fixed(&heap, part);
-    }
+    bool done =
+        heap_init(&heap, part) && ending && next_ending && reserve_fixed(&heap, part, offsets);
     int32_t section = 0;
     for (int32_t index = 0; done && index < part->count && job->command != ABANDON; index++) {
         const struct item *item = &part->items[index];
@@ -157,14 +218,16 @@ bool best_fit_place(const struct job *job, struct part *part) {
             for (int32_t block = ending[section]; block; block = next_ending[block])
                 release(&heap, block);
         int32_t block = FIRST_ITEM + index, below = best_hole(&heap, item);
-        int64_t offset = part->offsets[index] = aligned(item, heap.blocks[below].top);
+        int64_t offset = offsets[index] = offset_in_hole(&heap, part, item, below, side);
         allocate(&heap, block, below, offset, offset + item->padded_size);
         next_ending[block] = ending[item->end - part->first];
         ending[item->end - part->first] = block;
     }
     if (done && job->command != ABANDON)
-        keep_if_lower(part, part->offsets);
+        keep_if_lower(part, offsets);
     free(heap.blocks);
+    free(heap.roots);
+    free(heap.filled);
     free(ending);
     free(next_ending);
     return done;

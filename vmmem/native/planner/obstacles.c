@@ -24,20 +24,28 @@ bool obstacles_init(struct obstacles *set, const struct part *part, struct meter
     /* No piece covers a node that is wider than the longest piece, so those are never used. */
     int32_t levels = (int32_t)floor_log2((size_t)longest) + 1;
     struct spans *lists = calloc(4 * (size_t)leaves, sizeof *lists);
-    *set =
-        (struct obstacles){part, leaves, levels, lists, lists ? lists + 2 * leaves : NULL, meter};
-    return lists != NULL;
+    *set = (struct obstacles){
+        part, fixed_items(part), leaves, levels, lists, lists ? lists + 2 * leaves : NULL, meter};
+    return lists && set->fixed;
 }
 
 void obstacles_destroy(struct obstacles *set) {
     for (size_t list = 0; set->covering && list < 4 * (size_t)set->leaves; list++)
         free(set->covering[list].all);
     free(set->covering);
+    free(set->fixed);
 }
 
-void obstacles_clear(struct obstacles *set) {
+enum outcome obstacles_reset(struct obstacles *set, int64_t *offsets) {
     for (size_t list = 0; list < 4 * (size_t)set->leaves; list++)
         set->covering[list].count = 0;
+    enum outcome outcome = FOUND;
+    for (int32_t k = 0; outcome == FOUND && k < set->part->fixed_count; k++) {
+        int32_t index = set->fixed[k];
+        offsets[index] = set->part->items[index].fixed_offset;
+        outcome = obstacles_add(set, index, offsets[index]);
+    }
+    return outcome;
 }
 
 /* Collects the lists of `on_path` for the nodes above the piece's first section, and those of
@@ -91,18 +99,18 @@ static bool insert(struct spans *list, struct span span) {
     return true;
 }
 
-bool obstacles_add(struct obstacles *set, int32_t index, int64_t offset) {
+enum outcome obstacles_add(struct obstacles *set, int32_t index, int64_t offset) {
     for (const struct piece *piece = pieces_of(set->part, index);
          piece < pieces_of(set->part, index + 1); piece++) {
         struct spans *lists[MOST_LISTS];
         struct span span = {offset + piece->bottom, offset + piece->padded_top};
         for (int count = collect(set, piece, set->starting, set->covering, lists); count--;) {
             if (!insert(lists[count], span))
-                return false;
+                return TOO_LARGE;
             set->meter->steps += STEPS_PER_LIST;
         }
     }
-    return true;
+    return must_stop(set->meter) ? UNDECIDED : FOUND;
 }
 
 /* Goes round the lists and steps over what is in the way, until a whole round moves nothing. */

@@ -60,11 +60,6 @@ struct pair_search {
 
 /* ---- Bounds ---- */
 
-static int64_t highest_aligned(const struct item *item, int64_t offset) {
-    ASSERT(offset >= 0);
-    return offset - offset % item->alignment;
-}
-
 /* Applies one order to one side. It returns FOUND if the pushed item still has some offset. */
 static enum outcome push(struct pair_search *search, const struct order *order, enum side side) {
     int32_t index = order->item[!side];

@@ -10,7 +10,12 @@ static bool has_gaps(const struct item *item, const struct piece *pieces, int64_
 
 /* A new part begins at an item that starts after all earlier items have ended. */
 struct part *split_into_parts(const struct job *job, size_t *count) {
-    struct part *parts = malloc((size_t)job->count * sizeof *parts), *part = NULL;
+    size_t needed = 0;
+    for (int64_t index = 0, end = 0; index < job->count; index++) {
+        needed += job->items[index].first >= end;
+        end = max64(end, job->items[index].end);
+    }
+    struct part *parts = malloc(needed * sizeof *parts), *part = NULL;
     *count = 0;
     for (int64_t index = 0; parts && index < job->count; index++) {
         const struct item *item = &job->items[index];
@@ -100,13 +105,19 @@ bool raise_load_bound(struct job *job, const struct part *part) {
     return true;
 }
 
-int64_t keep_if_lower(struct part *part, const int64_t *offsets) {
+int64_t height_of(const struct part *part, const int64_t *offsets) {
     int64_t height = 0;
     for (int32_t index = 0; index < part->count; index++)
-        height = max64(height, offsets[index] + part->items[index].size);
+        if (part->items[index].fixed_offset == NOT_FIXED)
+            height = max64(height, offsets[index] + part->items[index].size);
+    return height;
+}
+
+int64_t keep_if_lower(struct part *part, const int64_t *offsets) {
+    int64_t height = height_of(part, offsets);
     if (height < part->height) {
         part->height = height;
-        memmove(part->offsets, offsets, (size_t)part->count * sizeof *offsets);
+        memcpy(part->offsets, offsets, (size_t)part->count * sizeof *offsets);
     }
     return height;
 }

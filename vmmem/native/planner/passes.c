@@ -3,24 +3,16 @@
 
 #include "planner/passes.h"
 
-enum { PASSES_PER_STYLE = 24, STEPS_PER_WEIGHT = 30 };
+enum { PASSES_PER_TRIAL = 2, STEPS_PER_WEIGHT = 30 };
 
 /* The limit on a section's emphasis, which is the logarithm of a factor of its weight. It keeps the
  * lightest section's weight from being lost when weights are added up. */
 static const float MOST_EMPHASIS = 12;
 
-/* No one way to weigh suits every problem, so every few passes draw a new one. */
-struct style {
-    /* A section's weight is (least_room + room) to the power -steepness, where `room` is the share
-     * of the goal that its load leaves free. */
-    float least_room, steepness;
-    float size_power;    /* a priority is multiplied by the item's size to this power */
-    float learning_rate; /* the emphasis that the highest section gains from a pass */
-    float memory;        /* the share of the earlier emphasis that the style starts with */
-};
-
 struct passes {
     struct part *part;
+    enum method method;
+    struct obstacles obstacles;
     struct skyline skyline;
     int64_t goal;
     float *emphasis; /* this and the next two start at the part's first section */
@@ -29,21 +21,6 @@ struct passes {
     float *priorities;
     int64_t *offsets;
 };
-
-static struct style style_of(int64_t pass) {
-    /* So small a power only breaks ties, in favour of the larger item. */
-    const float tie_breaker = 0.001f;
-    uint64_t random = (uint64_t)(pass / PASSES_PER_STYLE) << 32;
-    if (!random)
-        return (struct style){0.03f, 1.5f, tie_breaker, 0.3f, 1};
-    struct style style;
-    style.least_room = (float)pow(10, random_below(&random, 2) - 2.7);
-    style.steepness = (float)(0.5 + random_below(&random, 1.5));
-    style.size_power = (float)pow(random_below(&random, 1), 5) + tie_breaker;
-    style.learning_rate = (float)pow(10, random_below(&random, 1.3) - 1.3);
-    style.memory = (float)random_below(&random, 1);
-    return style;
-}
 
 static void set_priorities(struct passes *passes, struct style style) {
     const struct part *part = passes->part;
@@ -62,7 +39,8 @@ static void set_priorities(struct passes *passes, struct style style) {
             weight += (before[piece->end - part->first] - before[piece->first - part->first]) *
                       (double)(piece->top - piece->bottom) / size;
         passes->priorities[index] =
-            (float)(weight > 1e-9 ? weight : 1e-9) * powf((float)size, style.size_power);
+            powf((float)(weight > 1e-9 ? weight : 1e-9), 1 - style.size_share) *
+            powf((float)size, style.size_share);
     }
 }
 
@@ -82,6 +60,8 @@ static bool learn(struct passes *passes, struct style style, int64_t height) {
     if (!range_max_init(&excess, part))
         return false;
     for (int32_t index = 0; index < part->count; index++) {
+        if (part->items[index].fixed_offset != NOT_FIXED)
+            continue;
         int64_t over = passes->offsets[index] + part->items[index].size - enough;
         for (const struct piece *piece = pieces_of(part, index);
              over > 0 && piece < pieces_of(part, index + 1); piece++)
@@ -102,24 +82,41 @@ static bool learn(struct passes *passes, struct style style, int64_t height) {
 /* False if out of memory. */
 static bool make_pass(struct passes *passes, struct meter *meter) {
     struct part *part = passes->part;
-    struct style style = style_of(part->passes);
-    if (part->passes++ % PASSES_PER_STYLE == 0)
-        fade(passes, style.memory);
+    struct tuning *tuning = &part->tunings[passes->method];
+    if (tuning->passes++ % PASSES_PER_TRIAL == 0) {
+        begin_trial(tuning, passes->method, (uint64_t)(tuning->passes + part->count));
+        fade(passes, style_of(&tuning->current, passes->method).memory);
+    }
+    struct style style = style_of(&tuning->current, passes->method);
     set_priorities(passes, style);
     meter->steps += STEPS_PER_WEIGHT * ((int64_t)part->count + part->end - part->first);
-    enum outcome outcome = skyline_place(&passes->skyline, passes->priorities, passes->offsets);
+    enum outcome outcome =
+        passes->method == SKYLINE
+            ? skyline_place(&passes->skyline, passes->priorities, passes->offsets)
+            : first_fit_place(&passes->obstacles, passes->priorities, passes->offsets);
     if (outcome != FOUND)
         return outcome != TOO_LARGE;
     int64_t height = keep_if_lower(part, passes->offsets);
-    return height <= passes->goal || meter->job->command != KEEP_GOING ||
-           learn(passes, style, height);
+    tuning->current.height = min64(tuning->current.height, height);
+    return height <= passes->goal || must_stop(meter) || learn(passes, style, height);
 }
 
-bool make_passes(struct meter *meter, struct part *part, int64_t goal, int64_t count,
-                 float *emphasis) {
+static int64_t height_to_beat(const struct tuning *tuning) {
+    return tuning->best.height ? min64(tuning->best.height, tuning->current.height) : INT64_MAX;
+}
+
+enum method leading_method(const struct part *part) {
+    const struct tuning *tunings = part->tunings;
+    return height_to_beat(&tunings[FIRST_FIT]) < height_to_beat(&tunings[SKYLINE]) ? FIRST_FIT
+                                                                                   : SKYLINE;
+}
+
+bool make_passes(struct meter *meter, struct part *part, enum method method, int64_t goal,
+                 int64_t count, float *emphasis) {
     ASSERT(goal > 0 && part->height > goal && part->height < INT64_MAX);
     struct passes passes = {
         .part = part,
+        .method = method,
         .goal = goal,
         .emphasis = emphasis + part->first,
         .loads = section_loads(part),
@@ -127,11 +124,15 @@ bool make_passes(struct meter *meter, struct part *part, int64_t goal, int64_t c
         .priorities = malloc((size_t)part->count * sizeof(float)),
         .offsets = malloc((size_t)part->count * sizeof(int64_t)),
     };
-    bool fine = skyline_init(&passes.skyline, part, meter) && passes.loads &&
-                passes.weights_before && passes.priorities && passes.offsets;
+    bool has_obstacles = method == FIRST_FIT || part->has_gaps || part->fixed_count;
+    struct obstacles *obstacles = has_obstacles ? &passes.obstacles : NULL;
+    bool fine = passes.loads && passes.weights_before && passes.priorities && passes.offsets &&
+                (!obstacles || obstacles_init(obstacles, part, meter)) &&
+                (method != SKYLINE || skyline_init(&passes.skyline, part, obstacles, meter));
     for (; fine && count && part->height > goal && !must_stop(meter); count--)
         fine = make_pass(&passes, meter);
     skyline_destroy(&passes.skyline);
+    obstacles_destroy(&passes.obstacles);
     free(passes.loads);
     free(passes.weights_before);
     free(passes.priorities);

@@ -15,13 +15,14 @@
  *   conflict  Two items conflict if they are live in a common section.
  *   load      The total size of the pieces in one section. No plan is lower than the largest load.
  *   part      A set of items that conflict with no item outside it, and so can be planned alone.
- *   height    The size that a plan needs: the highest offset plus size.
+ *   height    The size that a plan needs: the highest offset plus size. A part's height leaves out
+ *             its fixed items, which nothing can lower.
  *   step      A unit of work that takes about a nanosecond. Work is shared out by steps and never
  *             by time, so a slow machine finds the same plans as a fast one.
  *
  * parts.c splits a problem into parts, and best_fit.c gives each a first plan. rounds.c then takes
- * turns between two ways of lowering the parts that are too tall: the quick passes that passes.h
- * describes, and the exact search that search.h describes. */
+ * turns between three ways of lowering the parts that are too tall: the quick passes that passes.h
+ * describes, the repairs of repairs.c, and the exact search that search.h describes. */
 #pragma once
 
 #include <pthread.h>
@@ -46,6 +47,23 @@ struct piece {
     int32_t first, end;              /* sections */
 };
 
+/* The two ways in which a pass can build a plan. */
+enum method { SKYLINE, FIRST_FIT, METHOD_COUNT };
+
+enum { DIAL_COUNT = 5 };
+
+/* A way to weigh items, as numbers from 0 to 1, and the lowest plan that passes got from it. */
+struct trial {
+    float dials[DIAL_COUNT];
+    int64_t height;
+};
+
+/* What one method's passes over a part have tried. It is all 0 before the first. */
+struct tuning {
+    struct trial best, current;
+    int64_t passes;
+};
+
 struct part {
     const struct item *items; /* ordered by their first section */
     /* Item i has the pieces from first_piece[i] up to first_piece[i + 1], and at least one. */
@@ -53,7 +71,8 @@ struct part {
     const int64_t *first_piece;
     int64_t *offsets; /* the best plan so far */
     int64_t height;   /* of the best plan; INT64_MAX until there is one */
-    int64_t passes;   /* how many it has had */
+    struct tuning tunings[METHOD_COUNT];
+    int32_t margin; /* the sections that the next repair takes on each side; 0 before the first */
     int32_t count, fixed_count;
     int32_t first, end; /* sections */
     bool has_gaps;
@@ -107,6 +126,12 @@ static inline int64_t aligned(const struct item *item, int64_t offset) {
     return step & (step - 1) ? (offset + step - 1) / step * step : (offset + step - 1) & -step;
 }
 
+/* Likewise, but down. */
+static inline int64_t highest_aligned(const struct item *item, int64_t offset) {
+    ASSERT(item->alignment > 0 && offset >= 0);
+    return offset - offset % item->alignment;
+}
+
 static inline bool conflict(const struct item *a, const struct item *b) {
     return a->first < b->end && b->first < a->end;
 }
@@ -157,6 +182,9 @@ int32_t *fixed_items(const struct part *part);
 /* Raises the job's bounds to what this part is sure to need. False if out of memory. */
 bool raise_load_bound(struct job *job, const struct part *part);
 
+/* The height that these offsets would give the part. */
+int64_t height_of(const struct part *part, const int64_t *offsets);
+
 /* Makes these offsets the part's best plan, if they are lower than it. Returns their height. */
 int64_t keep_if_lower(struct part *part, const int64_t *offsets);
 
@@ -181,16 +209,31 @@ int64_t range_max_query(const struct range_max *tree, int32_t first, int32_t end
 
 /* ---- best_fit.c ---- */
 
-/* Gives the part its first plan, even if time is up. False if out of memory. */
-bool best_fit_place(const struct job *job, struct part *part);
+enum side_of_hole { ALWAYS_BOTTOM, BY_LIFETIME };
+
+/* Makes a plan in `offsets`, even if time is up, and keeps it if it is the part's lowest. False if
+ * out of memory. */
+bool best_fit_place(const struct job *job, struct part *part, enum side_of_hole side,
+                    int64_t *offsets);
 
 /* ---- passes.c ---- */
 
 /* Makes passes over the part until it is within `goal`, has had `count` more of them, or the meter
  * says to stop. `emphasis` has a number for each of the job's sections. They start at 0, and carry
- * what the passes learn from one call to the next. False if out of memory. */
-bool make_passes(struct meter *meter, struct part *part, int64_t goal, int64_t count,
-                 float *emphasis);
+ * what the method's passes learn from one call to the next. False if out of memory. */
+bool make_passes(struct meter *meter, struct part *part, enum method method, int64_t goal,
+                 int64_t count, float *emphasis);
+
+/* The method whose passes have done better on this part. */
+enum method leading_method(const struct part *part);
+
+/* ---- repairs.c ---- */
+
+enum repair_outcome { REPAIRED, NOT_REPAIRED, NO_MEMORY_TO_REPAIR };
+
+/* Tries once to lower the plan around its highest item, if possible down to `goal`. The part's
+ * height stays as it is if an item elsewhere is as high. */
+enum repair_outcome repair(struct meter *meter, struct part *part, int64_t goal, uint64_t seed);
 
 /* ---- search.c and gap_search.c ---- */
 

@@ -169,8 +169,8 @@ static struct box new_box(struct search *search, struct item item, int32_t first
                           int64_t capacity) {
     item.first -= first;
     item.end -= first;
-    ASSERT(max64(item.fixed_offset, 0) + item.size <= capacity);
-    int64_t highest = (capacity - item.size) / item.alignment * item.alignment;
+    ASSERT(item.size <= capacity);
+    int64_t highest = highest_aligned(&item, capacity - item.size);
     return (struct box){
         .item = item,
         .ceiling =

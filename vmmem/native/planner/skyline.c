@@ -9,8 +9,6 @@ struct cursor {
     struct valley *before, *after; /* the two neighbours */
 };
 
-static bool has_obstacles(const struct part *part) { return part->has_gaps || part->fixed_count; }
-
 static double area(const struct piece *piece) {
     return (double)(piece->top - piece->bottom) * (piece->end - piece->first);
 }
@@ -22,12 +20,14 @@ static const struct piece *anchor_of(const struct part *part, int32_t index) {
     return anchor;
 }
 
-bool skyline_init(struct skyline *skyline, const struct part *part, struct meter *meter) {
+bool skyline_init(struct skyline *skyline, const struct part *part, struct obstacles *obstacles,
+                  struct meter *meter) {
+    ASSERT(obstacles || !(part->has_gaps || part->fixed_count));
     ASSERT(part->fixed_count < part->count);
     *skyline = (struct skyline){
         .part = part,
         .meter = meter,
-        .fixed = fixed_items(part),
+        .obstacles = obstacles,
         .runs = malloc(((size_t)(part->end - part->first) + 2) * sizeof *skyline->runs),
     };
     struct entry *entries = malloc((size_t)part->count * sizeof *entries);
@@ -39,15 +39,12 @@ bool skyline_init(struct skyline *skyline, const struct part *part, struct meter
         if (part->items[index].fixed_offset == NOT_FIXED)
             entries[count++] = (struct entry){anchor->first, anchor->end, index};
     }
-    return waiting_init(&skyline->waiting, entries, count, has_obstacles(part), meter) &&
-           (!has_obstacles(part) || obstacles_init(&skyline->obstacles, part, meter)) &&
-           skyline->fixed && skyline->runs;
+    return waiting_init(&skyline->waiting, entries, count, obstacles != NULL, meter) &&
+           skyline->runs;
 }
 
 void skyline_destroy(struct skyline *skyline) {
     waiting_destroy(&skyline->waiting);
-    obstacles_destroy(&skyline->obstacles);
-    free(skyline->fixed);
     free(skyline->runs);
 }
 
@@ -83,24 +80,11 @@ static void build_on(struct cursor *at, struct entry entry, int64_t top) {
     at->here = (struct valley){entry.first, entry.end, top};
 }
 
-/* Leaves the fixed items as the only obstacles. */
-static enum outcome place_fixed(struct skyline *skyline, int64_t *offsets) {
-    obstacles_clear(&skyline->obstacles);
-    for (int32_t k = 0; k < skyline->part->fixed_count; k++) {
-        int32_t index = skyline->fixed[k];
-        offsets[index] = skyline->part->items[index].fixed_offset;
-        if (must_stop(skyline->meter))
-            return UNDECIDED;
-        if (!obstacles_add(&skyline->obstacles, index, offsets[index]))
-            return TOO_LARGE;
-    }
-    return FOUND;
-}
-
 enum outcome skyline_place(struct skyline *skyline, const float *priorities, int64_t *offsets) {
     const struct part *part = skyline->part;
     struct waiting *waiting = &skyline->waiting;
-    enum outcome outcome = place_fixed(skyline, offsets);
+    enum outcome outcome =
+        skyline->obstacles ? obstacles_reset(skyline->obstacles, offsets) : FOUND;
     if (outcome != FOUND)
         return outcome;
     waiting_refill(waiting, priorities);
@@ -124,16 +108,17 @@ enum outcome skyline_place(struct skyline *skyline, const float *priorities, int
         struct piece anchor = part->has_gaps ? *anchor_of(part, entry.item)
                                              : (struct piece){.padded_top = item->padded_size};
         int64_t offset = aligned(item, max64(at.here.floor - anchor.bottom, 0));
-        int64_t clear = has_obstacles(part)
-                            ? lowest_clear_offset(&skyline->obstacles, entry.item, offset)
+        int64_t clear = skyline->obstacles
+                            ? lowest_clear_offset(skyline->obstacles, entry.item, offset)
                             : offset;
         if (clear > offset) {
             waiting_defer(waiting, best, clear + anchor.bottom);
             continue;
         }
         /* Only anchors keep to the skyline. Any item may be in the way of another piece. */
-        if (part->has_gaps && !obstacles_add(&skyline->obstacles, entry.item, offset))
-            return TOO_LARGE;
+        if (part->has_gaps &&
+            (outcome = obstacles_add(skyline->obstacles, entry.item, offset)) != FOUND)
+            return outcome;
         offsets[entry.item] = offset;
         build_on(&at, entry, offset + anchor.padded_top);
         waiting_remove(waiting, best);
