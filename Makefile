@@ -131,7 +131,7 @@ bench-programs: $(VENV)/has-programs
 	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_whole_programs.py $(ARGS)
 
-bench-plan:
+bench-plan: $(VENV)/has-bench-plan
 	$(USE_RELEASE)
 	$(BIN)/python benchmarks/bench_plan.py $(ARGS)
 

@@ -1,75 +1,157 @@
-"""Measures the planner, and what recording costs. Run it on an idle machine."""
+"""Measures the planner. Run it on an idle machine."""
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
-import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import plan_instances as instances
 from builds import release_build
 from model_traces import MODEL_TRACES, PLAN_TRACES, trace_name
+from plan_peers import best_fit_size, best_of_omnimalloc, has_omnimalloc
 from report import Targets, medians, table
 
-import vmmem
 from vmmem.lifetimes import Lifetimes, load
 from vmmem.planning import plan
 
-MIB = 2**20
 ROUNDS = 5
-HEADER = "buffers", "first plan / bound", "size / bound", "seconds"
+LIMIT = 10
+PARTS = "traces", "hard", "large", "generated", "million"
+Makers = dict[str, Callable[[], Lifetimes]]
+
+TIME_ONE_INSTANCE = """
+import sys, time
+from vmmem.planning import plan
+plan([("warm", 0, 1, 1)])
+start = time.process_time()
+fits = plan(sys.argv[1], int(sys.argv[2]), 30).fits
+print(time.process_time() - start if fits else "inf")
+"""
 
 
-def seconds_for(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def cpu_seconds_for(work: Callable[[], object]) -> float:
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
-def measure(path: Path, capacity: int | None, alignment: int) -> tuple[list[str], float, float]:
-    """A table row, the plan's size over the capacity or lower bound, and the seconds for a call."""
-    work = partial(plan, path, capacity, 30, alignment=alignment)
-    result, first = work(), plan(path, 2**60, alignment=alignment)
-    seconds = statistics.median(seconds_for(work) for _ in range(ROUNDS))
-    ratios = (f"{size / result.lower_bound:.4f}" for size in (first.size, result.size))
-    row = [trace_name(path), f"{len(result.buffers):,}", *ratios, f"{seconds:.3f}"]
-    return row, result.size / (capacity or result.lower_bound), seconds
+def excess(size: int, bound: int) -> str:
+    return f"{size / bound - 1:.2%}"
+
+
+def load_trace(name: str) -> Lifetimes:
+    return load(next(path for path in MODEL_TRACES if trace_name(path) == name))
 
 
 def models(targets: Targets) -> None:
     rows = []
     for path in PLAN_TRACES + MODEL_TRACES:
-        row, ratio, seconds = measure(path, None, 64)
-        rows.append(row)
+        name, work = trace_name(path), partial(plan, path, None, 30, alignment=64)
+        result, seconds = work(), medians({name: partial(cpu_seconds_for, work)}, ROUNDS)[name]
+        over = excess(result.size, result.lower_bound)
+        rows.append([name, f"{len(result.buffers):,}", over, f"{seconds:.3f}"])
         if path in PLAN_TRACES:
-            targets.at_most(f"{row[0]}: size over the bound", ratio, 1)
-            targets.at_most(f"{row[0]}: seconds", seconds, 2)
-    table("Traces, at 64-byte alignment", ("trace", *HEADER), rows)
+            targets.at_most(f"{name}: size over the bound", result.size / result.lower_bound, 1)
+            targets.at_most(f"{name}: seconds", seconds, 2)
+    table("Traces, at 64-byte alignment", ("trace", "buffers", "over the bound", "CPU s"), rows)
 
 
-def instances(folder: Path | None, targets: Targets) -> None:
+def seconds_to_fit(python: str, path: Path) -> float:
+    capacity = path.suffixes[0][1:]
+    # OpenBLAS's threads spin for a while after NumPy is imported, which would count as CPU time.
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    command = [python, "-P", "-c", TIME_ONE_INSTANCE, str(path), capacity]
+    return float(subprocess.check_output(command, env=env))
+
+
+def hard(folder: Path | None, baseline: str | None, targets: Targets) -> None:
     paths = sorted(folder.glob("*.*.csv")) if folder else []
     if not paths:
         targets.unmeasured("hard instances", "--instances")
         return
-    rows, ratios, times = zip(*(measure(p, int(p.suffixes[0][1:]), 1) for p in paths), strict=True)
-    table("Hard instances, to fit their capacity", ("instance", *HEADER), rows)
-    targets.at_most("hard instances: the worst size over its capacity", max(ratios), 1)
-    targets.at_most("hard instances: seconds in all", sum(times), 23.5)
+    pythons = {"vmmem": sys.executable} | ({"baseline": baseline} if baseline else {})
+    times = [
+        medians({name: partial(seconds_to_fit, pythons[name], path) for name in pythons}, ROUNDS)
+        for path in paths
+    ]
+    rows = [
+        [trace_name(path), f"{len(load(path)):,}", *(f"{value:.3f}" for value in row.values())]
+        for path, row in zip(paths, times, strict=True)
+    ]
+    table("Hard instances: CPU seconds to fit", ("instance", "buffers", *pythons), rows)
+    total = {name: sum(row[name] for row in times) for name in pythons}
+    targets.at_most("hard instances: seconds in all", total["vmmem"], 23.5)
+    name = "hard instances: time over the baseline's"
+    if baseline:
+        targets.at_most(name, total["vmmem"] / total["baseline"], 1.05)
+    else:
+        targets.unmeasured(name, "--baseline")
 
 
-def in_a_row(buffers: Lifetimes, copies: int) -> Lifetimes:
-    length = int(buffers.upper.max())
-    return Lifetimes(
-        ((copy, b.id), b.lower + copy * length, b.upper + copy * length, b.size)
-        for copy in range(copies)
-        for b in buffers
-    )
+def beside_omnimalloc(title: str, makers: Makers, targets: Targets) -> None:
+    rows = []
+    for name, make in makers.items():
+        buffers, start = make(), time.process_time()
+        ours = plan(buffers, time_limit=LIMIT)
+        seconds, bound = time.process_time() - start, ours.lower_bound
+        rows.append([name, f"{len(buffers):,}", excess(ours.size, bound), f"{seconds:.2f}"])
+        # OmniMalloc knows no gaps, and no alignment for each buffer.
+        is_plain = not len(buffers.gaps) and buffers.alignment.max() == 1
+        if is_plain and not has_omnimalloc():
+            targets.unmeasured(f"{name} beside OmniMalloc", "omnimalloc")
+        elif is_plain and (peer := best_of_omnimalloc(buffers, LIMIT)):
+            rows[-1] += [excess(peer.size, bound), f"{peer.cpu_seconds:.2f}", peer.allocator]
+            targets.at_most(f"{name}: size, % of OmniMalloc's", 100 * ours.size / peer.size, 100)
+    header = "instance", "buffers", "vmmem", "CPU s", "OmniMalloc", "CPU s", "allocator"
+    rows = [row + [""] * (len(header) - len(row)) for row in rows]
+    table(f"{title}: size over the bound, with a limit of {LIMIT} s", header, rows)
+
+
+def large(paths: Sequence[Path], targets: Targets) -> None:
+    files = [file for path in paths for file in sorted(path.glob("*.csv*")) or [path]]
+    if files:
+        makers: Makers = {trace_name(file): partial(load, file) for file in files}
+        beside_omnimalloc("Large instances", makers, targets)
+    else:
+        targets.unmeasured("large instances", "--large")
+
+
+def generated(targets: Targets) -> None:
+    families = instances.random_families(20_000)
+    training = partial(instances.training_graph, layers=200, micro_batches=4)
+    makers: Makers = families | {
+        "training": training,
+        "malloc": partial(instances.malloc_trace, 50_000),
+        "eight ResNets at once": lambda: instances.tiled(load_trace("resnet50-dynamic"), 8, 0.93),
+        "medium lives, aligned and fixed": lambda: instances.constrained(
+            families["medium lives"]()
+        ),
+        "medium lives, with gaps": lambda: instances.with_gaps(families["medium lives"]()),
+        "training, with gaps": lambda: instances.with_gaps(training()),
+    }
+    beside_omnimalloc("Generated instances", makers, targets)
+
+
+def million(targets: Targets) -> None:
+    rows = []
+    for name, make in instances.random_families(1_000_000).items():
+        buffers = make()
+        best_fit, bound = best_fit_size(buffers), buffers.peak_live_bytes
+        rows.append([name, excess(best_fit, bound)])
+        for limit, most_seconds in (1, 1.5), (LIMIT, 15):
+            start = time.perf_counter()
+            size = plan(buffers, time_limit=limit).size
+            seconds, work = time.perf_counter() - start, f"a million, {name}, {limit} s"
+            rows[-1] += [excess(size, bound), f"{seconds:.1f}"]
+            targets.at_most(f"{work}: seconds", seconds, most_seconds)
+            targets.at_most(f"{work}: size, % of a best fit's", 100 * size / best_fit, 100)
+    header = "instance", "best fit", "limit 1 s", "seconds", f"limit {LIMIT} s", "seconds"
+    table("A million random buffers: size over the bound", header, rows)
 
 
 def long_trace(targets: Targets) -> None:
@@ -98,47 +180,41 @@ def long_trace(targets: Targets) -> None:
     targets.at_most(f"{name}: size over the bound", result["size"] / result["lower_bound"], 1.01)
 
     first_plans = {
-        str(copies): partial(plan, in_a_row(load(path), copies), 2**60, alignment=64)
+        str(copies): partial(plan, instances.tiled(load(path), copies, 0), 2**60, alignment=64)
         for copies in (1, 10)
     }
     seconds = medians(
-        {name: partial(seconds_for, work) for name, work in first_plans.items()}, ROUNDS
+        {name: partial(cpu_seconds_for, work) for name, work in first_plans.items()}, ROUNDS
     )
     rows = [[copies, f"{value:.2f}"] for copies, value in seconds.items()]
     table("The first valid plan for gpt2-generate", ("copies", "seconds"), rows)
     targets.at_most("ten copies: time over one's", seconds["10"] / seconds["1"], 15)
 
 
-def recording() -> None:
-    pool, calls = vmmem.PooledAllocator("cpu"), 20_000
-    scope = {"empty": vmmem.empty, "pool": pool}
-    off = partial(timeit.Timer("empty(1024, allocator=pool)", globals=scope).timeit, calls)
-    never = vmmem.PooledAllocator("cpu")
-
-    def on() -> float:
-        with vmmem.tracing.record(pool):
-            return off()
-
-    timer = timeit.Timer("empty(1024, allocator=pool)", globals=scope | {"pool": never})
-    times = medians(
-        {"never recorded": partial(timer.timeit, calls), "on": on, "off again": off}, 51
-    )
-    rows = [[name, f"{seconds / calls * 1e9:.0f}"] for name, seconds in times.items()]
-    table("vmmem.empty, made and dropped", ("recording", "ns"), rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--instances", type=Path, metavar="FOLDER", help="of NAME.CAPACITY.csv files"
-    )
+    add = parser.add_argument
+    add("--instances", type=Path, metavar="FOLDER", help="of hard NAME.CAPACITY.csv files")
+    add("--baseline", metavar="PYTHON", help="with another vmmem, to time on the hard files")
+    add("--large", type=Path, nargs="+", default=[], metavar="PATH", help="files, or their folder")
+    add("--only", choices=PARTS, action="append", help="may be repeated")
     args, targets = parser.parse_args(), Targets()
     release_build()
-    # This comes first, while our RSS is low: a child process inherits its parent's peak RSS.
-    long_trace(targets)
-    models(targets)
-    instances(args.instances, targets)
-    recording()
+    if args.baseline:
+        release_build(args.baseline)
+    parts = args.only or PARTS
+    if "traces" in parts:
+        # This comes first, while our RSS is low: a child process inherits its parent's peak RSS.
+        long_trace(targets)
+        models(targets)
+    if "hard" in parts:
+        hard(args.instances, args.baseline, targets)
+    if "large" in parts:
+        large(args.large, targets)
+    if "generated" in parts:
+        generated(targets)
+    if "million" in parts:
+        million(targets)
     targets.show()
 
 

@@ -1,6 +1,7 @@
 """Generates large problems for the planner. The same arguments always give the same problem."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -29,10 +30,6 @@ def log_uniform(most: int) -> Draw:
     return lambda dice, count: (most ** dice.random(count)).astype(np.int64)
 
 
-def power_of_two(most: int) -> Draw:
-    return lambda dice, count: 1 << dice.integers(0, most.bit_length(), count)
-
-
 def random_buffers(count: int, lengths: Draw, sizes: Draw) -> Lifetimes:
     """One buffer starts at each step on average, so the mean length is the number live at once."""
     dice = np.random.default_rng(0)
@@ -53,18 +50,24 @@ def constrained(buffers: Lifetimes) -> Lifetimes:
     return table_of(buffers.lower, buffers.upper, buffers.size, alignment, offset)
 
 
-def random_families(count: int) -> dict[str, Callable[[], Lifetimes]]:
-    def family(lengths: Draw, sizes: Draw) -> Callable[[], Lifetimes]:
-        return lambda: random_buffers(count, lengths, sizes)
+def with_gaps(buffers: Lifetimes) -> Lifetimes:
+    """Three buffers in ten rest for most of their lives. Half of those still use a quarter."""
+    dice = np.random.default_rng(5)
+    lengths = buffers.upper - buffers.lower
+    chosen = np.flatnonzero((lengths >= 4) & (dice.random(len(buffers)) < 0.3))
+    before, after = 1 + (0.3 * dice.random((2, len(chosen))) * lengths[chosen]).astype(np.int64)
+    window = np.where(dice.random(len(chosen)) < 0.5, buffers.size[chosen] // 4, 0)
+    lower, upper = buffers.lower[chosen] + before, buffers.upper[chosen] - after
+    gaps = np.stack([chosen, lower, upper, np.zeros_like(window), window], axis=1)
+    return buffers._with(gaps=gaps[lower < upper])
 
-    medium = family(uniform(2000), uniform(2**16))
+
+def random_families(count: int) -> dict[str, Callable[[], Lifetimes]]:
     return {
-        "short lives, uniform sizes": family(uniform(40), uniform(2**16)),
-        "medium lives, uniform sizes": medium,
-        "medium lives, powers of two": family(uniform(400), power_of_two(2**20)),
-        "mixed lives, log-uniform sizes": family(log_uniform(count // 10), log_uniform(2**24)),
-        "long lives, uniform sizes": family(uniform(count // 2), uniform(2**20)),
-        "aligned and fixed": lambda: constrained(medium()),
+        "short lives": partial(random_buffers, count, uniform(40), uniform(2**16)),
+        "medium lives": partial(random_buffers, count, uniform(2000), uniform(2**16)),
+        "mixed lives": partial(random_buffers, count, log_uniform(count // 10), log_uniform(2**24)),
+        "long lives": partial(random_buffers, count, uniform(count // 2), uniform(2**20)),
     }
 
 
@@ -108,18 +111,6 @@ def malloc_trace(count: int) -> Lifetimes:
     young = lower + 1 + np.minimum(5 * dice.pareto(0.6, count), count).astype(np.int64)
     size = 16 * (1 + np.minimum(2 * dice.pareto(1.1, count), 2**14).astype(np.int64))
     return table_of(lower, np.where(dice.random(count) < 0.1, with_phase, young), size)
-
-
-def reversed_in_time(buffers: Lifetimes) -> Lifetimes:
-    last = buffers.upper.max()
-    return table_of(last - buffers.upper, last - buffers.lower, buffers.size)
-
-
-def rescaled(buffers: Lifetimes) -> Lifetimes:
-    """Multiplies each distinct size by a factor of its own, from a quarter to four."""
-    sizes, kinds = np.unique(buffers.size, return_inverse=True)
-    factors = 4 ** np.random.default_rng(4).uniform(-1, 1, len(sizes))
-    return table_of(buffers.lower, buffers.upper, np.ceil(sizes * factors).astype(np.int64)[kinds])
 
 
 def tiled(buffers: Lifetimes, copies: int, overlap: float) -> Lifetimes:
