@@ -62,6 +62,7 @@ NOT_UNDER_ASAN = [
 # These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [
     "planning/test_planning.py",
+    "planning/test_gaps.py",
     "allocators/test_environments.py",
     "allocators/test_full_system.py",
     "cuda/test_random.py",
@@ -77,7 +78,23 @@ SLOW_WITH_A_GIL = [
 ]
 # These start hundreds of processes to test plain Python code, so of all the builds here only the
 # newest Python runs them.
-PLAIN_PYTHON = ["cli/test_output_files.py"]
+PLAIN_PYTHON = ["cli/test_output_files.py", "fuzz/test_plain_rows.py"]
+# One wheel serves every Python with a GIL. Those between the oldest and the newest therefore run
+# only the tests of what touches the interpreter: its objects, frames, threads, forks and start-up.
+IN_BETWEEN = PYTHONS[1:-2]
+CLOSE_TO_THE_INTERPRETER = [
+    "storage",
+    "hosts",
+    "allocators/test_backends.py",
+    "allocators/test_debug_mode.py",
+    "allocators/test_decay.py",
+    "allocators/test_eviction.py",
+    "cli/test_run.py",
+    "cuda/test_gil.py",
+    "release/test_public_api.py",
+    "tracing/test_other_profilers.py",
+    "tracing/test_stacks.py",
+]
 
 
 def call(*command, **options):
@@ -104,9 +121,9 @@ def new_environment(python, folder):
     return folder / "bin/python"
 
 
-def run_tests(*python, left_out, env=None):
-    skips = [f"--deselect=tests/{name}" for name in left_out]
-    call(*python, "-P", "-m", "pytest", "-q", "-n2", *skips, cwd=ROOT, env=os.environ | (env or {}))
+def run_tests(*python, left_out, only=(), env=None):
+    picks = [f"tests/{name}" for name in only] + [f"--deselect=tests/{name}" for name in left_out]
+    call(*python, "-P", "-m", "pytest", "-q", "-n2", *picks, cwd=ROOT, env=os.environ | (env or {}))
 
 
 def asan():
@@ -167,7 +184,8 @@ def wheel(*versions):
         # Building a dependency from source would take minutes, and sometimes a Rust compiler.
         options = "--only-binary=:all:", "--no-compile"
         pip(python, "install", *options, built, requirement, "--group", "test")
-        run_tests(python, left_out=left_out)
+        only = CLOSE_TO_THE_INTERPRETER if version in IN_BETWEEN else ()
+        run_tests(python, left_out=left_out, only=only)
 
 
 if __name__ == "__main__":
