@@ -12,14 +12,16 @@
 enum { MOST_MISALIGNED_HOLES = 32 };
 
 /* Blocks are named by their index. Block 0 stands for none, block 1 is an empty one under all the
- * others, and the items' blocks follow. */
-enum { NONE, GROUND, FIRST_ITEM };
+ * others. The rest are reused, so that the live ones stay together in the processor's cache. */
+enum { NONE, GROUND };
 
 /* A live item, and the hole between it and the next one up. */
 struct block {
     int64_t top, hole;
     int32_t below, above;
     int32_t children[2]; /* in the tree of its hole's bin */
+    int32_t end;         /* the item's */
+    int32_t next;        /* among the blocks that end together, or among the unused ones */
 };
 
 /* Holes are sorted into bins by their size's leading bits, so that few share a bin. Each bin is a
@@ -28,13 +30,14 @@ struct block {
  * never ends, and empty holes are left out. */
 struct heap {
     struct block *blocks;
+    int32_t newest, unused; /* the highest index so far, and the first of the unused blocks */
     int32_t *roots;
     uint64_t *filled; /* a bit for each bin that has a hole */
     int precision;    /* how many bits after a size's highest choose its bin */
     size_t last_bin;  /* it also takes all larger holes */
 };
 
-enum { MOST_PRECISION = 8, WORD_BITS = 64 };
+enum { MOST_PRECISION = 12, WORD_BITS = 64 };
 
 static size_t bin_of(const struct heap *heap, int64_t hole) {
     ASSERT(hole > 0);
@@ -127,18 +130,27 @@ static int32_t best_hole(const struct heap *heap, const struct item *item) {
     return find_hole(heap, item->padded_size + item->alignment - 1, 0);
 }
 
-/* Puts block `index` in the hole of block `below`. */
-static void allocate(struct heap *heap, int32_t index, int32_t below, int64_t bottom, int64_t top) {
+/* Returns a new block in the hole of block `below`. */
+static int32_t allocate(struct heap *heap, int32_t below, int64_t bottom, int64_t top,
+                        int32_t end) {
+    int32_t index = heap->unused ? heap->unused : ++heap->newest;
+    heap->unused = heap->unused ? heap->blocks[index].next : NONE;
     struct block *under = &heap->blocks[below];
     ASSERT(under->top <= bottom && bottom < top && top <= under->top + under->hole);
     remove_hole(heap, below);
     heap->blocks[index] = (struct block){
-        .top = top, .hole = under->top + under->hole - top, .below = below, .above = under->above};
+        .top = top,
+        .hole = under->top + under->hole - top,
+        .below = below,
+        .above = under->above,
+        .end = end,
+    };
     heap->blocks[under->above].below = index;
     under->above = index;
     under->hole = bottom - under->top;
     add_hole(heap, below);
     add_hole(heap, index);
+    return index;
 }
 
 static void release(struct heap *heap, int32_t index) {
@@ -149,6 +161,8 @@ static void release(struct heap *heap, int32_t index) {
     under->above = block->above;
     heap->blocks[block->above].below = block->below;
     add_hole(heap, block->below);
+    block->next = heap->unused;
+    heap->unused = index;
 }
 
 /* Allocates the addresses of the fixed items, from the lowest up. False if out of memory. */
@@ -159,27 +173,30 @@ static bool reserve_fixed(struct heap *heap, const struct part *part, int64_t *o
         int64_t bottom = max64(item->fixed_offset, heap->blocks[highest].top);
         int64_t top = item->fixed_offset + item->padded_size;
         offsets[fixed[k]] = item->fixed_offset;
-        if (bottom < top) {
-            allocate(heap, FIRST_ITEM + fixed[k], highest, bottom, top);
-            highest = FIRST_ITEM + fixed[k];
-        }
+        if (bottom < top)
+            highest = allocate(heap, highest, bottom, top, INT32_MAX);
     }
     bool done = fixed != NULL;
     free(fixed);
     return done;
 }
 
-/* A small part gets few bins, because a job may have a great many parts. False if out of memory. */
+/* The more items are live at once, the more holes there are, and so the more bins. False if out of
+ * memory. */
 static bool heap_init(struct heap *heap, const struct part *part) {
-    int64_t largest = 0;
-    for (const struct item *item = part->items; item < part->items + part->count; item++)
+    int64_t largest = 0, lifetimes = 0;
+    for (const struct item *item = part->items; item < part->items + part->count; item++) {
         largest = max64(largest, item->padded_size);
+        lifetimes += item->end - item->first;
+    }
+    size_t live = (size_t)(lifetimes / (part->end - part->first));
     *heap = (struct heap){
-        .precision = (int)min64(floor_log2((size_t)part->count) / 2, MOST_PRECISION),
+        .precision = (int)min64(floor_log2(live) * 2 / 3, MOST_PRECISION),
+        .newest = GROUND,
         .last_bin = SIZE_MAX,
     };
     heap->last_bin = bin_of(heap, largest) + 1;
-    heap->blocks = malloc((FIRST_ITEM + (size_t)part->count) * sizeof *heap->blocks);
+    heap->blocks = malloc((GROUND + 1 + (size_t)part->count) * sizeof *heap->blocks);
     heap->roots = calloc(heap->last_bin + 1, sizeof *heap->roots);
     heap->filled = calloc(heap->last_bin / WORD_BITS + 1, sizeof *heap->filled);
     if (!heap->blocks || !heap->roots || !heap->filled)
@@ -190,37 +207,35 @@ static bool heap_init(struct heap *heap, const struct part *part) {
 }
 
 /* Where the item goes in the hole of block `below`. */
-static int64_t offset_in_hole(const struct heap *heap, const struct part *part,
-                              const struct item *item, int32_t below, enum side_of_hole side) {
+static int64_t offset_in_hole(const struct heap *heap, const struct item *item, int32_t below,
+                              enum side_of_hole side) {
     const struct block *block = &heap->blocks[below];
     if (side == BY_LIFETIME && below != GROUND && block->above != NONE &&
-        abs(part->items[block->above - FIRST_ITEM].end - item->end) <
-            abs(part->items[below - FIRST_ITEM].end - item->end))
+        abs(heap->blocks[block->above].end - item->end) < abs(block->end - item->end))
         return highest_aligned(item, block->top + block->hole - item->padded_size);
     return aligned(item, block->top);
 }
 
 bool best_fit_place(const struct job *job, struct part *part, enum side_of_hole side,
                     int64_t *offsets) {
-    size_t blocks = FIRST_ITEM + (size_t)part->count;
     struct heap heap;
     /* For each section, a linked list of the blocks that end there. */
     int32_t *ending = calloc((size_t)(part->end - part->first) + 1, sizeof *ending);
-    int32_t *next_ending = malloc(blocks * sizeof *next_ending);
-    bool done =
-        heap_init(&heap, part) && ending && next_ending && reserve_fixed(&heap, part, offsets);
+    bool done = heap_init(&heap, part) && ending && reserve_fixed(&heap, part, offsets);
     int32_t section = 0;
     for (int32_t index = 0; done && index < part->count && job->command != ABANDON; index++) {
         const struct item *item = &part->items[index];
         if (item->fixed_offset != NOT_FIXED)
             continue;
         for (; section <= item->first - part->first; section++)
-            for (int32_t block = ending[section]; block; block = next_ending[block])
+            for (int32_t block = ending[section], next; block; block = next) {
+                next = heap.blocks[block].next;
                 release(&heap, block);
-        int32_t block = FIRST_ITEM + index, below = best_hole(&heap, item);
-        int64_t offset = offsets[index] = offset_in_hole(&heap, part, item, below, side);
-        allocate(&heap, block, below, offset, offset + item->padded_size);
-        next_ending[block] = ending[item->end - part->first];
+            }
+        int32_t below = best_hole(&heap, item);
+        int64_t offset = offsets[index] = offset_in_hole(&heap, item, below, side);
+        int32_t block = allocate(&heap, below, offset, offset + item->padded_size, item->end);
+        heap.blocks[block].next = ending[item->end - part->first];
         ending[item->end - part->first] = block;
     }
     if (done && job->command != ABANDON)
@@ -229,6 +244,5 @@ bool best_fit_place(const struct job *job, struct part *part, enum side_of_hole 
     free(heap.roots);
     free(heap.filled);
     free(ending);
-    free(next_ending);
     return done;
 }

@@ -14,6 +14,9 @@ enum {
     /* The search does better on small parts. It gets as many steps as the turns on a part of this
      * many items, and the turns' share grows with the square of the number. */
     ITEMS_FOR_EQUAL_SHARES = 1500,
+    /* On a part of under half that size, the search is likely to finish within this many steps, so
+     * they earn the turns no share. */
+    HEAD_START = 1000000000,
     ITEMS_PER_TURN_BEFORE_SEARCHING = 100,
     /* If no search can settle the question, the job ends once this many turns, or the number of
      * steps below, have gained nothing. */
@@ -145,8 +148,9 @@ static bool take_a_turn(struct rounds *rounds) {
 static bool take_turns(struct rounds *rounds) {
     while (!is_finished(rounds->job)) {
         double ratio = (double)rounds->tallest->count / ITEMS_FOR_EQUAL_SHARES;
+        int64_t searched = rounds->searching.steps - (ratio < 0.5 ? HEAD_START : 0);
         if (rounds->turns >= (uint64_t)rounds->tallest->count / ITEMS_PER_TURN_BEFORE_SEARCHING &&
-            (double)rounds->playing.steps >= ratio * ratio * (double)rounds->searching.steps)
+            (double)rounds->playing.steps >= ratio * ratio * (double)searched)
             break;
         if (!take_a_turn(rounds))
             return false;
