@@ -2,9 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import json
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
+from typing import IO
 
 from vmmem import planning
 from vmmem.cli import arguments, outputs
@@ -23,6 +27,8 @@ _EXIT_STATUS = {
     planning.Status.CANNOT_FIT: 1,
     planning.Status.OUT_OF_TIME: 3,
 }
+# A row with none of these characters has nothing to strip, quote or escape.
+_NOT_PLAIN = re.compile(r"[^\w,./:\n]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,6 +92,15 @@ def _verdict(plan: planning.Plan, capacity: int | None) -> str:
     return f"ran out of time before fitting {room}. The best plan found needs {size}"
 
 
+def _header_with_offset(sheet: Sheet) -> list[str]:
+    # The names of the user's own columns are never read back, so they need no mark.
+    given = (cell.strip() for cell in sheet.header.cells)
+    header = ["'" + name if is_formula(name) else name for name in given]
+    place = sheet.places.get("offset", len(header))
+    header[place : place + 1] = ["offset"]
+    return header
+
+
 def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], Iterator[list[str]]]:
     """The input's header and rows, with the plan's offsets, and escaped for spreadsheets."""
     places, fields = sheet.places, sheet.header.fields
@@ -107,9 +122,7 @@ def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], It
                     cells[place] = cell_text(cells[place], escaped)
             yield with_offset(cells, offset)
 
-    # The names of the user's own columns are never read back, so they need no mark.
-    given = (cell.strip() for cell in sheet.header.cells)
-    header = with_offset(["'" + name if is_formula(name) else name for name in given], "offset")
+    header = _header_with_offset(sheet)
     if ESCAPED_COLUMN in places:
         return header, escape_rows(plain_rows(), names, others, places[ESCAPED_COLUMN])
     if plan.buffers._needs_escapes() or (
@@ -119,25 +132,55 @@ def _rows_with_offsets(sheet: Sheet, plan: planning.Plan) -> tuple[list[str], It
     return header, plain_rows()
 
 
+def _batches_of_lines(sheet: Sheet) -> Iterator[list[str]]:
+    file = sheet._below_header()
+    return iter(lambda: file.readlines(2**18), [])
+
+
+def _lines_can_be_copied(sheet: Sheet, rows: int) -> bool:
+    """Whether each line is one buffer's row, and only needs an offset added to its end."""
+    if sheet.header.delimiter != "," or {"offset", ESCAPED_COLUMN} & sheet.places.keys():
+        return False
+    for lines in _batches_of_lines(sheet):
+        commas = set(map(str.count, lines, itertools.repeat(",")))
+        if commas != {len(sheet.header.cells) - 1} or _NOT_PLAIN.search("".join(lines)):
+            return False
+        rows -= len(lines)
+    return rows == 0
+
+
+def _print_plan(file: IO[str], sheet: Sheet, plan: planning.Plan) -> None:
+    if not _lines_can_be_copied(sheet, len(plan.buffers)):
+        print_rows(file, *_rows_with_offsets(sheet, plan))
+        return
+    # Taking each row apart would cost several seconds for a million buffers.
+    print_rows(file, _header_with_offset(sheet), [])
+    offsets = iter(plan.buffers.offset.tolist())
+    for lines in _batches_of_lines(sheet):
+        file.write("".join([f"{line.rstrip()},{next(offsets)}\n" for line in lines]))
+
+
 def _write_plan(source: Sheet | Lifetimes, plan: planning.Plan, output: str | None) -> None:
     if not isinstance(source, Sheet):  # A journal has no cells to copy.
         source._with(offset=plan.buffers.offset).save(output or "/dev/stdout")
     elif output:
         with writing_text(output) as file:
-            print_rows(file, *_rows_with_offsets(source, plan))
+            _print_plan(file, source, plan)
     else:
-        print_rows(sys.stdout, *_rows_with_offsets(source, plan))
+        _print_plan(sys.stdout, source, plan)
 
 
 def execute(args: argparse.Namespace) -> int:
     if args.output is not None:
         outputs.check(args.output, outputs.PLAN, [args.file])
+    start = time.monotonic()
     source = open_trace(args.file)
     buffers = source.lifetimes() if isinstance(source, Sheet) else source
+    seconds = max(args.time_limit - (time.monotonic() - start), 0)
     try:
         with _progress_line() as progress:
             plan = planning.plan(
-                buffers, args.capacity, args.time_limit, alignment=args.alignment, progress=progress
+                buffers, args.capacity, seconds, alignment=args.alignment, progress=progress
             )
     except InvalidValueError as error:
         raise InvalidValueError(f"{args.file}: {error}") from None
