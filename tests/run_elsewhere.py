@@ -63,6 +63,7 @@ NOT_UNDER_ASAN = [
 SLOW = [
     "planning/test_planning.py",
     "planning/test_gaps.py",
+    "planning/test_large_problems.py",
     "allocators/test_environments.py",
     "allocators/test_full_system.py",
     "cuda/test_random.py",

@@ -11,7 +11,7 @@ from vmmem.lifetimes import load
 
 UNMODIFIED = """\
 import ctypes, zlib, numpy
-def keep(): return bytearray(1_000_000)
+def keep(): return ctypes.pythonapi.malloc(1_000_000)  # This call keeps the GIL.
 kept = keep(), numpy.ones(250_000)
 zlib.compress(b"")  # It takes a state of several blocks of 64 KiB or more, with no GIL.
 libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
@@ -44,7 +44,7 @@ def test_what_a_program_still_holds_is_not_freed_by_python_s_shutdown():
 
 KILLED = """\
 import ctypes, os, signal, sys
-def leak(nbytes): return bytearray(nbytes - 1)
+def leak(nbytes): return ctypes.CDLL(None).malloc(nbytes)
 if child := os.fork():
     print(child, flush=True), os.wait()
 kept = leak(2**24 if child else 2**23)
@@ -63,7 +63,7 @@ def test_every_command_reads_what_a_kill_and_a_crash_leave(suffix):
         table = load(path)
         last = table[-1]
         assert (table.coverage.ended, last.freed, last.stack[0].line) == (False, False, 2)
-        assert abs(last.size - size) < 100
+        assert last.size == size
     if suffix == "csv":
         assert "program.py:2" in command("report", name, "--text").stdout
         assert command("report", name).returncode == command("replay", name).returncode == 0
