@@ -58,6 +58,9 @@ NOT_UNDER_ASAN = [
     "cli/test_run_children.py",
     "cli/test_run_reports.py",
     "cli/test_run_traces.py",
+    # GCC 12's ASan does not hold its own malloc's locks across a fork. A child can therefore hang
+    # on one that another thread of the parent had taken.
+    "allocators/test_backends.py::test_threads_collection_and_fork",
 ]
 # These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [
