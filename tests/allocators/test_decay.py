@@ -8,7 +8,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import KIB, MIB, MallocBackend, filled, holds, resident_bytes, run_python, wait_until
+from support import (
+    KIB,
+    MIB,
+    PAGE,
+    MallocBackend,
+    filled,
+    holds,
+    resident_bytes,
+    run_python,
+    wait_until,
+)
 
 import vmmem
 
@@ -215,3 +225,17 @@ def test_a_bad_variable_is_named(name, text):
     result = subprocess.run(command, env=os.environ | {name: text}, capture_output=True, text=True)
     assert f"InvalidValueError: {name} must be" in result.stderr
     assert f"got '{text}'" in result.stderr
+
+
+def test_no_page_is_overlooked_when_its_only_block_is_at_its_start(pool):
+    """The address map is searched in strides of about 16 MiB, and one may begin after the block."""
+    size = 96 * KIB
+    blocks = [filled(pool, size, 1) for _ in range(128 * MIB // size)]
+    kept = {}
+    for block in sorted(blocks, key=lambda block: block.data_ptr):
+        kept.setdefault(block.data_ptr // PAGE * PAGE, block)
+    del blocks, block
+    pool.release()
+    assert len(kept) >= 64
+    assert max(resident_bytes(page, PAGE) for page in kept) <= 2 * size
+    assert all(holds(block, 1) for block in kept.values())

@@ -36,7 +36,7 @@ enum zone { ZONE_SMALL, ZONE_LARGE, ZONE_COUNT };
 #define ALWAYS_FRESH_MIN (32 * MIB)
 
 /* A large block sets the address map's cell at its start, and at each multiple of this stride
- * within it. A search from an interior address therefore looks back one stride at most. With a
+ * within it. A search from an interior address therefore looks back about one stride. With a
  * power of two, all of a block's cells would fall in one set of the processor's cache. */
 #define MAP_STRIDE (16 * MIB + 32 * KIB)
 
@@ -199,8 +199,8 @@ void pool_visit_extents(struct layer *layer, extent_visitor visit, void *context
  * ends before the page of `address`. */
 static inline struct map_entry *
 pool_entry_at_or_before(struct pool *pool, const struct range *range, uintptr_t address) {
-    return address_map_search_down(pool->map, address,
-                                   max_size(range->base, stride_start(address)));
+    uintptr_t page = page_address(range, page_at(range, address));
+    return address_map_search_down(pool->map, address, max_size(range->base, stride_start(page)));
 }
 
 /* Whether blocks may take a little more room, to start on different cache sets. Under a limit they
