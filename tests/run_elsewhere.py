@@ -62,6 +62,14 @@ NOT_UNDER_ASAN = [
     # on one that another thread of the parent had taken.
     "allocators/test_backends.py::test_threads_collection_and_fork",
 ]
+# These test Python code that reads and writes text, where ASan has nothing to find.
+TEXT_HANDLING = [
+    "cli/test_command_line.py",
+    "tracing/test_lifetime_files.py",
+    "tracing/test_lifetime_tables.py",
+    "tracing/test_report",
+    "tracing/test_spreadsheet_text.py",
+]
 # These are long, and test what the C library does, so they are not repeated for each Python.
 SLOW = [
     "planning/test_planning.py",
@@ -146,7 +154,7 @@ def asan():
         "PYTHONMALLOC": "malloc",
     }
     command = "setarch", platform.machine(), "--addr-no-randomize", python
-    run_tests(*command, left_out=NATIVE + NOT_UNDER_ASAN + PLAIN_PYTHON, env=env)
+    run_tests(*command, left_out=NATIVE + NOT_UNDER_ASAN + PLAIN_PYTHON + TEXT_HANDLING, env=env)
 
 
 def version_of(python):
