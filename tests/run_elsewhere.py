@@ -89,11 +89,11 @@ SLOW_WITH_A_GIL = [
     "cuda/test_devices.py",
 ]
 # These start hundreds of processes to test plain Python code, so of all the builds here only the
-# newest Python runs them.
+# newest Python with a GIL runs them.
 PLAIN_PYTHON = ["cli/test_output_files.py", "fuzz/test_plain_rows.py"]
-# One wheel serves every Python with a GIL. Those between the oldest and the newest therefore run
+# The oldest Python and the free-threaded newest run most tests. Those in between therefore run
 # only the tests of what touches the interpreter: its objects, frames, threads, forks and start-up.
-IN_BETWEEN = PYTHONS[1:-2]
+IN_BETWEEN = PYTHONS[1:-1]
 CLOSE_TO_THE_INTERPRETER = [
     "storage",
     "hosts",
@@ -135,7 +135,8 @@ def new_environment(python, folder):
 
 def run_tests(*python, left_out, only=(), env=None):
     picks = [f"tests/{name}" for name in only] + [f"--deselect=tests/{name}" for name in left_out]
-    call(*python, "-P", "-m", "pytest", "-q", "-n2", *picks, cwd=ROOT, env=os.environ | (env or {}))
+    env = os.environ | {"VMMEM_TEST_BRIEFLY": "1"} | (env or {})
+    call(*python, "-P", "-m", "pytest", "-q", "-n2", *picks, cwd=ROOT, env=env)
 
 
 def asan():
@@ -196,7 +197,7 @@ def wheel(*versions):
         # Building a dependency from source would take minutes, and sometimes a Rust compiler.
         options = "--only-binary=:all:", "--no-compile"
         pip(python, "install", *options, built, requirement, "--group", "test")
-        only = CLOSE_TO_THE_INTERPRETER if version in IN_BETWEEN else ()
+        only = CLOSE_TO_THE_INTERPRETER + PLAIN_PYTHON if version in IN_BETWEEN else ()
         run_tests(python, left_out=left_out, only=only)
 
 

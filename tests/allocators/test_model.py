@@ -1,5 +1,6 @@
 """The public API against a simple model, with every invariant checked after each step."""
 
+import os
 import pickle
 import tempfile
 from dataclasses import dataclass, field
@@ -385,6 +386,8 @@ def test_against_the_model(kind, device):
 
     pooled = kind is vmmem.PooledAllocator
     examples = {"cpu": 150, "cuda:0": 50}.get(device, 25) if pooled else 25
+    if os.environ.get("VMMEM_TEST_BRIEFLY"):  # `make test` has already run them all.
+        examples //= 5
     run_state_machine_as_test(
         lambda: Machine(make_allocator),
         settings=settings(
