@@ -113,17 +113,36 @@ def redirect_cupy():
     """Makes CuPy use the stand-in runtime. Call it before importing CuPy, in a process that was
     started with `environment()`. On a GPU it does nothing.
 
-    CuPy has NVIDIA's runtime linked into it, out of reach of preloading. So, in this process's
-    memory, the start of each of those functions is replaced with a jump to its stand-in.
+    Preloading is not enough, because CuPy calls a copy of NVIDIA's runtime that is linked
+    statically: into CuPy itself up to 14.2, and into cuda-bindings from 14.3.
     """
     if simulator.ON_GPU:
         return
+    runtime = ctypes.CDLL("libcudart.so.13", os.RTLD_NOLOAD)
+    major, minor, *_ = importlib.metadata.version("cupy-cuda13x").split(".")
+    if (int(major), int(minor)) >= (14, 3):
+        _redirect_cuda_bindings(runtime)
+    else:
+        _redirect_runtime_inside_cupy(runtime)
+
+
+def _redirect_cuda_bindings(runtime):
+    """Changes the table from which Cython modules take those functions when they are imported."""
+    set_pointer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+        ("PyCapsule_SetPointer", ctypes.pythonapi)
+    )
+    for name, capsule in importlib.import_module("cuda.bindings.cyruntime").__pyx_capi__.items():
+        if name.startswith("cuda") and hasattr(runtime, name):
+            set_pointer(capsule, _address_of(runtime[name]))
+
+
+def _redirect_runtime_inside_cupy(runtime):
+    """Replaces the start of each function, in this process's memory, with a jump to `runtime`."""
     assert platform.machine() == "x86_64", "the jump is written in x86-64 code"
     (package,) = importlib.util.find_spec("cupy_backends").submodule_search_locations
     (module,) = Path(package, "cuda/api").glob("runtime.*.so")
     offsets = _functions_of(module)
     base = _address_of(ctypes.CDLL(str(module)).PyInit_runtime) - offsets["PyInit_runtime"]
-    runtime = ctypes.CDLL("libcudart.so.13", os.RTLD_NOLOAD)
     for name, offset in offsets.items():
         if name.startswith("cuda") and hasattr(runtime, name):
             _write_jump(base + offset, _address_of(runtime[name]))
